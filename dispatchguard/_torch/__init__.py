@@ -1,0 +1,1 @@
+"""Every private torch name that the project uses, and nothing else."""
