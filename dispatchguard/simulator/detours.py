@@ -1,0 +1,42 @@
+"""Where torch takes another path for a custom device than for MPS, these kernels lead back to ordinary ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatchguard._torch import simulator as private
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _lstm_cell(
+    from_input: Tensor, from_hidden: Tensor, cell: Tensor, bias_i: Tensor | None = None, bias_h: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    gates = _biased(from_input, bias_i) + _biased(from_hidden, bias_h)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(
+    from_input: Tensor, from_hidden: Tensor, hidden: Tensor, bias_i: Tensor | None = None, bias_h: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    reset_i, update_i, new_i = _biased(from_input, bias_i).chunk(3, 1)
+    reset_h, update_h, new_h = _biased(from_hidden, bias_h).chunk(3, 1)
+    new = (new_i + (reset_i + reset_h).sigmoid() * new_h).tanh()
+    return new + (update_i + update_h).sigmoid() * (hidden - new), new
+
+
+# Registered above autograd too, which then differentiates the ops inside.
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {"_thnn_fused_lstm_cell": _lstm_cell, "_thnn_fused_gru_cell": _gru_cell}
+
+
+def blocking_to_copy(tensor: Tensor, **options: Any) -> Tensor:
+    """A non-blocking copy to the host asks for pinned memory, which a device written in Python cannot give."""
+    return private.call_cpu_kernel(private.find_op("_to_copy"), tensor, **options | {"non_blocking": False})

@@ -1,0 +1,57 @@
+"""Fills the dispatcher's table for the simulated device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from dispatchguard._torch import simulator as private
+from dispatchguard.simulator import detours, mac_only, plumbing
+from dispatchguard.simulator.job import Job
+
+KEY = "PrivateUse1"
+
+# Composites that reach MPS kernels through code which only a Mac build has.
+_EXTRA_JOBS = ("convolution", "convolution_backward")
+# A Mac calls its kernel only when no gradient is needed. Here it would always be called, and it has no backward.
+_LEFT_COMPOSITE = ("_fused_rms_norm",)
+
+
+def register(aten: torch.library.Library, everything: torch.library.Library, mps_ops: list[str]) -> None:
+    for name in dict.fromkeys([*mps_ops, *_EXTRA_JOBS, *plumbing.KERNELS]):
+        if name not in _LEFT_COMPOSITE:
+            aten.impl(name, _kernel(name), KEY)
+    for name, decomposition in detours.DECOMPOSITIONS.items():
+        aten.impl(name, decomposition, KEY)
+        aten.impl(name, decomposition, f"Autograd{KEY}")
+    aten.impl("_to_copy", detours.blocking_to_copy, KEY)
+    everything.fallback(_refuse, KEY)
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    body: Callable[..., Any] | None = None  # built at the first call: a program uses few of the ops
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        nonlocal body
+        with private.below_dispatch_modes(), private.no_torch_function():
+            if body is None:
+                body = _body(name)
+            return body(*args, **kwargs)
+
+    return kernel
+
+
+def _body(name: str) -> Callable[..., Any]:
+    if name in plumbing.KERNELS:
+        return plumbing.KERNELS[name]
+    op = private.find_op(name)
+    if op.is_view:  # the CPU's kernel touches metadata only
+        return functools.partial(private.call_cpu_kernel, op)
+    return Job(op, mac_only.COMPUTE.get(name))
+
+
+def _refuse(op: private.Op, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"The operator '{op.name()}' is not currently implemented for the MPS device.")

@@ -1,0 +1,85 @@
+"""Device memory: each device storage is a window on a host storage, which it keeps alive."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+import torch
+
+from dispatchguard._torch import simulator as private
+from dispatchguard.simulator import ledger
+
+CPU = torch.device("cpu")
+
+_JUNK = 0x7F  # huge as a float or an integer, in every width
+_JUNK_LIMIT = 1 << 20  # larger buffers stay untouched, so that they cost no memory until they are written
+
+
+@functools.cache
+def device() -> torch.device:
+    """Not a constant: "mps" names the simulated device only once the simulator is installed."""
+    return torch.device("mps", 0)
+
+
+class _Buffer:
+    """Owns the host memory behind one device storage, and keeps the ledger for it."""
+
+    def __init__(self, host: torch.UntypedStorage) -> None:
+        self.host = host
+        self.nbytes = host.nbytes()
+        ledger.count_bytes("allocated", self.nbytes)
+
+    # Bound early: module globals may be gone when the last tensors die.
+    def __del__(self, count=ledger.count_bytes) -> None:  # type: ignore[no-untyped-def]
+        count("freed", self.nbytes)
+
+
+def to_device(host: torch.UntypedStorage) -> torch.UntypedStorage:
+    storage = private.storage_at(host.data_ptr(), device(), host.nbytes())
+    vars(storage)["buffer"] = _Buffer(host)
+    return storage
+
+
+def to_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    if buffer := vars(storage).get("buffer"):
+        return buffer.host
+    return private.storage_at(storage.data_ptr(), CPU, storage.nbytes())  # a slice of a storage, made by torch
+
+
+def follow(storage: torch.UntypedStorage) -> None:
+    """Catch up with a host storage that was resized. The device storage keeps its identity, so views follow too."""
+    host = to_host(storage)
+    if host.nbytes() != storage.nbytes() or host.data_ptr() != storage.data_ptr():
+        private.repoint(storage, host.data_ptr(), host.nbytes())
+        vars(storage)["buffer"] = _Buffer(host)
+
+
+def fill_with_junk(host: torch.UntypedStorage, start: int = 0) -> None:
+    if 0 < (length := host.nbytes() - start) <= _JUNK_LIMIT:
+        ctypes.memset(host.data_ptr() + start, _JUNK, length)
+
+
+def resize(storage: torch.UntypedStorage, nbytes: int) -> None:
+    host, kept = to_host(storage), storage.nbytes()
+    host.resize_(nbytes)
+    fill_with_junk(host, kept)
+    follow(storage)
+
+
+def lend(tensor: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor over the same bytes."""
+    return private.tensor_over(to_host(tensor.untyped_storage()), tensor)
+
+
+def adopt(host: torch.Tensor) -> torch.Tensor:
+    """A device tensor that takes over the bytes of a new CPU tensor."""
+    return private.tensor_over(to_device(host.untyped_storage()), host)
+
+
+def settle(tensor: torch.Tensor, host: torch.Tensor) -> None:
+    """Give a device tensor the shape that a CPU kernel gave to its lent twin."""
+    storage = tensor.untyped_storage()
+    follow(storage)
+    if (host.shape, host.stride(), host.storage_offset()) != (tensor.shape, tensor.stride(), tensor.storage_offset()):
+        private.set_storage(tensor, storage, host)
