@@ -37,6 +37,25 @@ def _gru_cell(
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {"_thnn_fused_lstm_cell": _lstm_cell, "_thnn_fused_gru_cell": _gru_cell}
 
 
+def with_float32_tolerances(packet: str) -> Callable[..., Tensor]:
+    """An autograd kernel for `linalg_pinv` and its kin, whose tolerances torch holds in float64 except on MPS."""
+    original = torch.library.get_kernel(private.find_op(f"{packet}.atol_rtol_tensor"), "AutogradPrivateUse1")
+
+    def kernel(keys: Any, x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
+        dtype = torch.promote_types(x.dtype.to_real(), torch.float32)
+
+        def as_tensor(value: Any) -> Tensor:
+            return value if isinstance(value, Tensor) else x.new_full((), value, dtype=dtype)
+
+        atol = as_tensor(0.0 if atol is None else atol)
+        if rtol is None:
+            inexact = x.is_floating_point() or x.is_complex()  # the op itself refuses the rest
+            rtol = (atol <= 0) * as_tensor(torch.finfo(x.dtype).eps * max(x.shape[-2:], default=0) if inexact else 0.0)
+        return original.call_boxed(keys, x, atol=atol, rtol=as_tensor(rtol), hermitian=hermitian)
+
+    return kernel
+
+
 def blocking_to_copy(tensor: Tensor, **options: Any) -> Tensor:
     """A non-blocking copy to the host asks for pinned memory, which a device written in Python cannot give."""
     return private.call_cpu_kernel(private.find_op("_to_copy"), tensor, **options | {"non_blocking": False})

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +9,7 @@ import torch
 import wrapt
 
 from dispatchguard._torch import simulator as private
-from dispatchguard.simulator import generator, ledger, memory
+from dispatchguard.simulator import events, generator, ledger, memory
 
 _MACOS = (15, 0)
 _MEMORY = 16 << 30
@@ -28,7 +26,8 @@ def patch() -> None:
         manual_seed_all=torch.mps.manual_seed,
     )
     torch.Tensor.is_mps = property(_is_mps)  # type: ignore[assignment]
-    wrapt.wrap_function_wrapper(torch, "Generator", _new_generator)
+    _divert("Generator", generator.new_generator, default_device="cpu")
+    _divert("Event", events.Event, default_device="mps")
     wrapt.wrap_function_wrapper(torch.UntypedStorage, "resize_", _resize_storage)
     torch.UntypedStorage.__new__ = staticmethod(wrapt.FunctionWrapper(torch.UntypedStorage.__new__, _new_storage))  # type: ignore[method-assign]
 
@@ -37,8 +36,6 @@ def _bind_device_functions() -> None:
     def nothing(*_: object) -> None:
         """Jobs finish before their calls return, and no memory is cached."""
 
-    event_ids = itertools.count(1)
-    recorded: dict[int, float] = {}
     private.bind_mps(
         is_available=lambda: True,
         is_macos_or_newer=lambda major, minor: (major, minor) <= _MACOS,
@@ -55,13 +52,13 @@ def _bind_device_functions() -> None:
         recommended_max_memory=lambda: _MEMORY,
         start_trace=nothing,
         stop_trace=nothing,
-        acquire_event=lambda timed: next(event_ids),
-        release_event=lambda event: recorded.pop(event, None),
-        record_event=lambda event: recorded.update({event: time.perf_counter()}),
+        acquire_event=events.acquire,
+        release_event=events.BY_NUMBER.pop,
+        record_event=lambda number: events.BY_NUMBER[number].record(),
         wait_for_event=nothing,
         synchronize_event=nothing,
-        query_event=lambda event: True,
-        elapsed_time=lambda start, end: 1000 * (recorded[end] - recorded[start]),
+        query_event=lambda number: True,
+        elapsed_time=lambda start, end: events.BY_NUMBER[start].elapsed_time(events.BY_NUMBER[end]),
     )
 
 
@@ -73,10 +70,28 @@ def _names_device(device: Any) -> bool:
     return device is not None and torch.device(device).type == "mps"
 
 
-def _new_generator(wrapped: Callable[..., Any], _: object, args: _Args, kwargs: _Kwargs) -> Any:
-    if _names_device(args[0] if args else kwargs.get("device")):
-        return generator.new_generator()
-    return wrapped(*args, **kwargs)
+def _divert(name: str, make: Callable[[], object], default_device: str) -> None:
+    """Make `torch.<name>("mps")` call `make`.
+
+    The class is immutable and Dynamo fails on a proxy for it, so a subclass takes its place.
+    """
+    original = getattr(torch, name)
+
+    class Diverting(type(original)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not replacement:
+                return super().__call__(*args, **kwargs)
+            device = args[0] if args else kwargs.get("device")
+            return make() if _names_device(default_device if device is None else device) else original(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, original) if cls is replacement else super().__instancecheck__(instance)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, original) if cls is replacement else super().__subclasscheck__(other)
+
+    replacement: Any = Diverting(name, (original,), {"__module__": "torch", "__doc__": original.__doc__})
+    setattr(torch, name, replacement)
 
 
 def _new_storage(wrapped: Callable[..., Any], _: object, args: _Args, kwargs: _Kwargs) -> Any:

@@ -49,8 +49,7 @@ def _restore(state: torch.Tensor) -> DeviceGenerator:
 
 
 def new_generator() -> DeviceGenerator:
-    generator = DeviceGenerator()
-    return generator.manual_seed(torch.Generator.initial_seed(generator))
+    return DeviceGenerator().manual_seed(torch.Generator().initial_seed())
 
 
 DEFAULT = new_generator()

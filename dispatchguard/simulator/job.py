@@ -11,8 +11,8 @@ from dispatchguard._torch import simulator as private
 from dispatchguard.simulator import generator, ledger, limits, memory
 
 _MAY_BE_ON_HOST = frozenset({"input_lengths", "target_lengths"})
-# The CPU's norm kernels leave these empty in eval mode, and a Mac's do not.
-_MAY_BE_EMPTY = frozenset({"save_mean", "save_invstd", "save_var"})
+# Placeholders that the CPU's forward kernels leave empty and autograd hands to the backward ones.
+_MAY_BE_EMPTY = frozenset({"save_mean", "save_invstd", "save_var", "reserve", "offset2bag"})
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
@@ -119,7 +119,7 @@ class Job:
         exact = torch.tensor(number, dtype=_WIDEST[type(number)])
         operands = (value for name, value in arguments.items() if name in self.tensors and name != "condition")
         peer = next((value for value in operands if isinstance(value, torch.Tensor)), number)
-        return exact.to(torch.result_type(peer, number))  # type: ignore[arg-type]
+        return exact.to(torch.result_type(peer, number))
 
     def _admit(self, arguments: dict[str, Any], loan: Loan) -> str | None:
         if self.result_sizes:

@@ -27,6 +27,11 @@ def register(aten: torch.library.Library, everything: torch.library.Library, mps
     for name, decomposition in detours.DECOMPOSITIONS.items():
         aten.impl(name, decomposition, KEY)
         aten.impl(name, decomposition, f"Autograd{KEY}")
+    # Above autograd only: these ops are composites on a Mac, and the table of device kernels must say so.
+    for packet in ("linalg_pinv", "linalg_matrix_rank"):
+        kernel = detours.with_float32_tolerances(packet)
+        for overload in ("atol_rtol_tensor", "atol_rtol_float"):
+            aten.impl(f"{packet}.{overload}", kernel, f"Autograd{KEY}", with_keyset=True)
     aten.impl("_to_copy", detours.blocking_to_copy, KEY)
     everything.fallback(_refuse, KEY)
 

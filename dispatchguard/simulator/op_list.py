@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-import torchgen
+import torchgen  # type: ignore[import-untyped]
+
+from dispatchguard._torch import simulator as private
 
 NATIVE_FUNCTIONS = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
 
@@ -18,4 +20,5 @@ def ops_with_mps_kernels() -> list[str]:
     blocks = NATIVE_FUNCTIONS.read_text(encoding="utf-8").split("\n- func:")[1:]
     entries = {block.partition("(")[0].strip(): block for block in blocks}
     direct = {name for name, block in entries.items() if "MPS" in block and _MPS_KERNEL.search(block)}
+    direct.update(private.aten_ops_registered_for("MPS"))  # a few are registered by hand, in every build
     return [name for name, block in entries.items() if direct.intersection([name, *_DELEGATE.findall(block)])]

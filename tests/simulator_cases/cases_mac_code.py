@@ -1,0 +1,163 @@
+"""Code written for a Mac runs unchanged and gives the CPU's answers. Run by tests/test_simulator.py."""
+
+import copy
+import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from dispatchguard import simulator
+from dispatchguard.backend import BACKENDS
+
+simulator.install()
+
+
+def test_torch_reports_the_device():
+    assert torch.backends.mps.is_available() and torch.backends.mps.is_built()
+    assert torch.backends.mps.is_macos_or_newer(14, 0) and not torch.backends.mps.is_macos_or_newer(99, 0)
+    assert "simulated" in torch.backends.mps.get_name()
+    assert torch.accelerator.current_accelerator().type == "mps"
+    assert BACKENDS["mps"].dispatch_key == "PrivateUse1"
+
+
+@pytest.mark.parametrize("device", ["mps", "mps:0", torch.device("mps")])
+def test_names_work_on_a_new_thread(device):
+    with ThreadPoolExecutor(1) as pool:
+        x = pool.submit(lambda: torch.tensor([1.0, 2.0], device=device) + torch.ones(2).to(device)).result()
+    assert type(x) is torch.Tensor
+    assert x.is_mps and not x.cpu().is_mps
+    assert repr(x) == "tensor([2., 3.], device='mps:0')"
+
+
+def test_default_device():
+    with torch.device("mps"):
+        assert nn.Linear(2, 2)(torch.ones(2)).is_mps
+
+
+def test_backward_runs_on_a_device_thread():
+    x, seen = torch.ones(2, device="mps", requires_grad=True), []
+    x.register_hook(lambda grad: seen.append((threading.get_ident(), grad.device.type)))
+    x.sum().backward()
+    assert seen[0][0] != threading.get_ident() and seen[0][1] == "mps"
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: (x % 2.5, 2**x, 1 - x, x // 2, torch.where(x > 1, x, 0.1), torch.xlogy(2, x + 1)),
+        lambda x: (x.byte() & 3, x.int() << 1, x.int() % 2.5, x.half() * 1e-3, x.int() / 2, x + torch.tensor(2)),
+        lambda x: (x.T.contiguous(), x[torch.tensor([1, 0])], x[x > 2], x.unfold(1, 2, 1), x.sort(descending=True)[1]),
+        lambda x: (torch.complex(x, x).conj() @ torch.complex(x, x).T, torch.complex(x, x).conj().imag.clone()),
+        lambda x: torch.add(x, 1, out=x.new_empty(0)),
+        lambda x: (x[0].mul_(2), x.T[1].copy_(x[:, 0]), x),
+        lambda x: (torch.tril_indices(3, 3, device=x.device), x.to("cpu", non_blocking=True)),
+    ],
+)
+def test_ops_match_the_cpu(compute):
+    x = torch.arange(6.0).view(2, 3)
+    assert_close(compute(x.to("mps")), compute(x), check_device=False, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2).eval(), nn.MaxPool2d(2)), (2, 1, 6, 6)),
+        (lambda: nn.Sequential(nn.Linear(3, 4), nn.RMSNorm(4), nn.SiLU()), (2, 5, 3)),
+        (lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0), (3, 2, 4)),
+        (lambda: nn.LSTM(3, 4), (2, 2, 3)),
+        (lambda: nn.GRU(3, 4), (2, 2, 3)),
+    ],
+)
+def test_training_matches_the_cpu(make, shape):
+    def step(model, x):
+        y = model(x)
+        (y[0] if isinstance(y, tuple) else y).sin().sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=True).step()
+        with torch.inference_mode():
+            return model.state_dict(), model(x)
+
+    torch.manual_seed(0)
+    model, x = make(), torch.randn(shape)
+    assert_close(step(copy.deepcopy(model).to("mps"), x.to("mps")), step(model, x), check_device=False)
+
+
+def test_mac_only_kernels_match_the_cpu():
+    aten, x, weight = torch.ops.aten, torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3)
+    mask, one, none = torch.eye(4, dtype=torch.bool), [1, 1], [0, 0]
+    a, w, m = x.to("mps"), weight.to("mps"), mask.to("mps")
+    on_device = (
+        aten._mps_convolution(a, w, None, none, one, one, 1),
+        aten._mps_convolution_transpose(a, w, none, none, one, one, 1),
+        aten._scaled_dot_product_attention_math_for_mps(a, a, a, m)[0],
+    )
+    attention = nn.functional.scaled_dot_product_attention(x, x, x, mask)
+    assert_close(on_device, (torch.conv2d(x, weight), torch.conv_transpose2d(x, weight), attention), check_device=False)
+
+
+def test_the_device_has_its_own_random_stream():
+    def draw():
+        return torch.rand(8, device="mps").cpu(), nn.functional.dropout(torch.ones(64, device="mps")).cpu()
+
+    torch.manual_seed(3)
+    on_cpu = torch.rand(8)
+    torch.manual_seed(3)
+    state, first = torch.mps.get_rng_state(), draw()
+    assert torch.equal(torch.rand(8), on_cpu)
+    assert not torch.equal(first[0], on_cpu) and not torch.equal(draw()[1], first[1])
+    torch.mps.set_rng_state(state)
+    assert_close(draw(), first)
+
+
+def test_generators():
+    generator = torch.Generator("mps").manual_seed(5)
+    assert isinstance(generator, torch.Generator) and isinstance(torch.default_generator, torch.Generator)
+    assert (generator.device.type, generator.initial_seed()) == ("mps", 5)
+    twin = copy.deepcopy(generator)
+    for source in (twin, generator):
+        torch.mps.manual_seed(5)
+        assert_close(torch.randn(4, device="mps", generator=source), torch.randn(4, device="mps"))
+    with pytest.raises(RuntimeError, match="Expected a 'mps' device type for generator but found 'cpu'"):
+        torch.rand(2, device="mps", generator=torch.Generator())
+
+
+@pytest.mark.parametrize("make", [lambda: torch.Event("mps", enable_timing=True), lambda: torch.mps.Event(True)])
+def test_events(make):
+    start, end = make(), make()
+    start.record()
+    torch.mps.synchronize()
+    end.record()
+    end.synchronize()
+    assert end.query() and start.elapsed_time(end) > 0
+
+
+def test_autocast():
+    x = torch.ones(2, 2, device="mps", requires_grad=True)
+    with torch.autocast("mps", dtype=torch.bfloat16):
+        y = x @ x
+        dtypes = [t.dtype for t in (y, y.relu(), y.exp(), torch.atan2(y, y), torch.atan2(x, y), x.cpu() @ x.cpu())]
+    assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32, torch.bfloat16, torch.float32, torch.float32]
+    y.sum().backward()
+    assert x.grad.tolist() == [[4, 4], [4, 4]]
+
+
+@pytest.mark.parametrize(("source", "location"), [("mps", None), ("cpu", "mps"), ("mps", "cpu")])
+def test_save_and_load(source, location):
+    x, file = torch.arange(4.0, device=source), io.BytesIO()
+    torch.save([x, x[2:]], file)
+    file.seek(0)
+    whole, part = torch.load(file, map_location=location)
+    part.neg_()
+    assert (whole.device.type, whole.tolist()) == (location or source, [0, 1, -2, -3])
+
+
+def test_cpu_code_still_compiles():
+    def noisy(x):
+        return x.sin() + torch.rand(3, generator=torch.Generator().manual_seed(1))
+
+    x = torch.ones(3)
+    assert_close(torch.compile(noisy, backend="eager")(x), noisy(x))
+    assert_close(torch.compile(lambda x: x.cos() * x.is_mps, backend="eager", fullgraph=True)(x), torch.zeros(3))
