@@ -1,0 +1,98 @@
+"""The dispatch mode stack and the thread-local state around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dispatchguard._torch import private
+
+HigherOrderOperator = private("_ops.HigherOrderOperator")
+ExcludeKeys = private("_C._ExcludeDispatchKeyGuard")
+NoTorchFunction = private("_C.DisableTorchFunction")
+CallersKeys = private("_C._RestorePythonTLSSnapshot")
+set_key_excluded = private("_C._dispatch_tls_set_dispatch_key_excluded")
+mode_depth = private("_C._len_torch_dispatch_stack")
+mode_at = private("_C._get_dispatch_stack_at")
+push_mode = private("_C._push_on_torch_dispatch_stack")
+_pop = private("_C._pop_torch_dispatch_stack")
+lifts_only_cpu_tensors = private("_C._only_lift_cpu_tensors")
+lift_only_cpu_tensors = private("_C._set_only_lift_cpu_tensors")
+_stash = private("_C._stash_obj_in_tls")
+_unstash = private("_C._remove_obj_from_tls")
+_is_stashed = private("_C._is_key_in_tls")
+_stashed = private("_C._get_obj_in_tls")
+_frames = private("_C._dynamo.eval_frame")
+
+Key = private("_C.DispatchKey")
+KeySet = private("_C.DispatchKeySet")
+
+
+def _keys(*names: str) -> Any:
+    keys = KeySet(Key.Undefined)
+    for name in names:
+        keys = keys.add(getattr(Key, name))
+    return keys
+
+
+NO_KEYS = _keys()
+AUTOCAST = _keys("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastPrivateUse1")
+AUTOGRAD = _keys("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")
+VERSION_COUNTING = _keys("ADInplaceOrView")
+ABOVE_KERNELS = AUTOCAST | AUTOGRAD | VERSION_COUNTING
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class QuietMode(TorchDispatchMode):
+    """A mode that neither imports Dynamo nor stops torch.compile."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def never_compiled(function: F) -> F:
+    """Tells Dynamo to leave this function, and all that it calls, alone. This costs nothing per call."""
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def pop_mode() -> Any:
+    return _pop(None)
+
+
+@contextmanager
+def modes_lifted() -> Iterator[list[Any]]:
+    """Empties this thread's mode stack, and puts back what the yielded list, bottom first, then holds."""
+    modes = [pop_mode() for _ in range(mode_depth())][::-1]
+    try:
+        yield modes
+    finally:
+        for mode in modes:
+            push_mode(mode)
+
+
+def set_inherited(key: str, value: object | None) -> None:
+    """Sets a thread-local value that, unlike Python's own, follows a backward pass to the autograd thread."""
+    if value is not None:
+        _stash(key, value)
+    elif _is_stashed(key):
+        _unstash(key)
+
+
+def get_inherited(key: str) -> Any:
+    return _stashed(key) if _is_stashed(key) else None
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -1,0 +1,119 @@
+"""What the dispatcher knows about operators: their schemas, their tags and their kernels."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from dispatchguard._torch import private
+
+OpOverload = private("_ops.OpOverload")
+all_operator_names = private("_C._dispatch_get_all_op_names")
+names_with_kernel = private("_C._dispatch_get_registrations_for_dispatch_key")
+_has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
+_takes_numbers = private("_C._should_allow_numbers_as_tensors")
+_DisableTorchDispatch = private("_C._DisableTorchDispatch")
+_DisableTorchFunction = private("_C.DisableTorchFunction")
+
+IMPLICIT = "CompositeImplicitAutograd"
+EXPLICIT = "CompositeExplicitAutograd"
+STRUCTURED = "CompositeExplicitAutogradNonFunctional"
+
+# (qualified name, dispatch key) of each hook that stands where torch has no kernel; the table alone would lie.
+hooks_without_kernel: set[tuple[str, str]] = set()
+
+
+def has_kernel(qualified_name: str, dispatch_key: str) -> bool:
+    return _has_kernel(qualified_name, dispatch_key) and (qualified_name, dispatch_key) not in hooks_without_kernel
+
+
+class Argument(NamedTuple):
+    name: str
+    position: int
+    type: str  # as the schema prints it: "Tensor", "Optional[List[int]]", "ScalarType"
+    default: Any
+    required: bool
+    keyword_only: bool
+    written: bool
+    is_out: bool
+
+
+class Operator:
+    """One overload, with its schema read once."""
+
+    def __init__(self, overload: Any) -> None:
+        schema = overload._schema
+        self.overload = overload
+        self.run = overload._op
+        self.name = str(overload)
+        self.qualified_name: str = overload.name()
+        self.packet, _, self.overload_name = self.name.rpartition(".")
+        self.namespace: str = overload.namespace
+        self.tags = frozenset(tag.name for tag in overload.tags)
+        self.is_view: bool = overload.is_view
+        self.result_count = len(schema.returns)
+        self.takes_numbers: bool = _takes_numbers(self.packet.rpartition(".")[2]) and self.namespace == "aten"
+        self.arguments = {
+            argument.name: Argument(
+                name=argument.name,
+                position=position,
+                type=str(argument.real_type).replace("SymInt", "int"),
+                default=argument.default_value,
+                required=not argument.has_default_value(),
+                keyword_only=argument.kwarg_only,
+                written=argument.is_write,
+                is_out=argument.is_write and argument.kwarg_only,
+            )
+            for position, argument in enumerate(schema.arguments)
+        }
+        self.tensor_arguments = tuple(argument for argument in self.arguments.values() if "Tensor" in argument.type)
+        self.written = tuple(argument for argument in self.tensor_arguments if argument.written)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def has_kernel(self, dispatch_key: str) -> bool:
+        return has_kernel(self.qualified_name, dispatch_key)
+
+    def run_kernel(self, dispatch_key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.overload._op_dk(getattr(torch.DispatchKey, dispatch_key), *args, **kwargs)
+
+    def siblings(self) -> list[Operator]:
+        """Every overload of this op that the dispatcher knows, this one included."""
+        return overloads_of(self.overload.overloadpacket)
+
+
+_operators: dict[int, Operator] = {}
+
+
+def operator_of(overload: Any) -> Operator:
+    # Keyed by identity: hashing an overload runs Python code. The entry keeps the overload, and so its id, alive.
+    if (known := _operators.get(id(overload))) is None:
+        known = _operators[id(overload)] = Operator(overload)
+    return known
+
+
+def find_operator(name: str) -> Operator:
+    """The overload called `aten::sum.dim_IntList`, `aten.sum.dim_IntList` or, for the default one, `aten.sum`."""
+    namespace, packet, *overload = name.replace("::", ".").split(".")
+    return operator_of(getattr(getattr(getattr(torch.ops, namespace), packet), overload[0] if overload else "default"))
+
+
+def overloads_of(packet: Any) -> list[Operator]:
+    is_dispatched = private("_C._dispatch_has_kernel")  # TorchScript adds overloads of its own, such as add.int
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return [operator_of(overload) for overload in overloads if is_dispatched(overload.name())]
+
+
+def wrapped_number(number: complex) -> torch.Tensor:
+    """The 0-dim tensor that torch itself makes of a Python number, which takes no part in type promotion."""
+    return _wrapped_number(number, number == 0 and repr(number))  # 0.0 and -0.0 are equal as keys
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _wrapped_number(number: Any, sign: object) -> torch.Tensor:
+    # Python cannot set the wrapped flag, but the argument parser sets it on a number given as `out`, and returns that.
+    with _DisableTorchDispatch(), _DisableTorchFunction():
+        return torch.mul(number, number, out=number).fill_(number)

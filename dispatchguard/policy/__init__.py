@@ -1,0 +1,1 @@
+"""What to do about a call: the rule model, its loader, and `decide`."""

@@ -1,0 +1,120 @@
+"""One call of an operator, with its arguments bound by schema name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatchguard._torch.operators import Argument, Operator, wrapped_number
+
+NUMBERS = frozenset({bool, int, float, complex})
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(change, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def with_wrapped_numbers(op: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Python sees a wrapped scalar as a plain number; most entry points want the tensor back."""
+    for argument in op.tensor_arguments:
+        at = argument.position
+        if at < len(args) and type(args[at]) in NUMBERS:
+            args = (*args[:at], wrapped_number(args[at]), *args[at + 1 :])
+    return args
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Call:
+    __slots__ = ("_tensors", "args", "kwargs", "op")
+
+    def __init__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.op = op
+        self.args = args
+        self.kwargs = kwargs
+        self._tensors: list[tuple[Argument, Tensor]] | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        """The argument's value, whether it came by position, by keyword or not at all."""
+        argument = self.op.arguments[name]
+        if argument.position < len(self.args):
+            return self.args[argument.position]
+        return self.kwargs.get(name, argument.default)
+
+    def get(self, name: str) -> Any:
+        return self[name] if name in self.op.arguments else None
+
+    @property
+    def tensors(self) -> list[tuple[Argument, Tensor]]:
+        """Every tensor, `out=` and list members included, with the argument that holds it."""
+        if self._tensors is None:
+            found: list[tuple[Argument, Tensor]] = []
+            for argument in self.op.tensor_arguments:
+                value = self[argument.name]
+                if isinstance(value, Tensor):
+                    found.append((argument, value))
+                elif value is not None:
+                    found += [(argument, tensor) for tensor in tensors_in(value)]
+            self._tensors = found
+        return self._tensors
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for argument, tensor in self.tensors if not argument.is_out]
+
+    def replace(self, **values: Any) -> Call:
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for name, value in values.items():
+            position = self.op.arguments[name].position
+            if position < len(args):
+                args[position] = value
+            else:
+                kwargs[name] = value
+        return Call(self.op, tuple(args), kwargs)
+
+    def map_tensors(self, change: Callable[[Argument, Tensor], Any]) -> Call:
+        changed = {}
+        for argument in self.op.tensor_arguments:
+            value = self[argument.name]
+            if isinstance(value, Tensor):
+                changed[argument.name] = change(argument, value)
+            elif isinstance(value, list | tuple):
+                changed[argument.name] = [change(argument, t) if isinstance(t, Tensor) else t for t in value]
+        return self.replace(**changed)
+
+    def run(self) -> Any:
+        """Dispatch this call afresh."""
+        args = self.args if self.op.takes_numbers else with_wrapped_numbers(self.op, self.args)
+        return self.op.run(*args, **self.kwargs)
+
+    def __str__(self) -> str:
+        shown = [f"{argument.name}={_describe(tensor)}" for argument, tensor in self.tensors[:6]]
+        if len(self.tensors) > len(shown):
+            shown.append("...")
+        if not shown and self.args:
+            shown = [repr(value) for value in self.args]
+        if isinstance(dtype := self.get("dtype"), torch.dtype):
+            shown.append(f"dtype={dtype_name(dtype)}")
+        return f"{self.op.name}({', '.join(shown)})"
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)}{'[nested]' if tensor.is_nested else list(tensor.shape)}"

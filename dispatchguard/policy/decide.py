@@ -1,0 +1,120 @@
+"""The one place that judges a call. It reads metadata only, and changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dispatchguard.policy.call import Call
+from dispatchguard.policy.model import DtypeGap, Entry, Limit
+from dispatchguard.policy.policy import EMPTY, MISSING, Plan, Policy
+from dispatchguard.policy.roles import Role
+from dispatchguard.policy.shapes import Shape, result_shape
+
+
+class Verdict(NamedTuple):
+    entry: Entry
+    action: str  # a rule's action, or "oversize", "empty" or "store"
+    detail: str = ""
+
+
+def decide(policy: Policy, plan: Plan, call: Call, skip: Collection[str] = ()) -> Verdict | None:
+    """What must be done instead of the call, or None to let it through. `skip` holds ids of rules to pass over."""
+    role = plan.role
+    if role is Role.UNGUARDED or not involves_device(policy, call):
+        return None
+    if role is Role.ALLOCATION or role is Role.RETYPING:
+        return Verdict(gap, "reject" if gap.action == "reject" else "store") if (gap := _gap(policy, call)) else None
+
+    shape = result_shape(call, plan.shape_of)
+    # A composite is judged by the ops inside it; a factory has nothing inside that its arguments do not show.
+    whole = role in (Role.JOB, Role.MISSING) or (role is Role.COMPOSITE and shape is not None and not call.operands)
+    if whole or (role is Role.TRANSFER and not is_plain_copy(call)):
+        for argument, tensor in call.tensors:
+            if tensor.layout is torch.strided and (verdict := _oversize(policy, argument.name, tensor.shape)):
+                return verdict
+    if shape is not None and (verdict := _oversize(policy, "the result", shape)):
+        return verdict
+    if whole and policy.guards_empty and EMPTY.id not in skip and _is_empty(call, shape):
+        return Verdict(EMPTY, "empty")
+    for rule, matches in plan.rules:
+        if rule.id not in skip and matches(call):
+            return Verdict(rule, rule.action)
+    # A composite with a CPU kernel of its own goes there whole, so that the answer is the CPU's to the last bit.
+    if (gap := _gap(policy, call)) and (whole or role is Role.TRANSFER or _has_own_cpu_kernel(plan)):
+        if gap.action != "reject" and role is Role.TRANSFER and not _converts_on_device(policy, call):
+            return Verdict(gap, "store")
+        return Verdict(gap, "cpu" if gap.action == "upcast" and gap.id in skip else gap.action)
+    if role is Role.MISSING and policy.guards_missing and all(t.layout is torch.strided for t in call.operands):
+        return Verdict(MISSING, "cpu")
+    return None
+
+
+def is_resident(policy: Policy, tensor: Tensor) -> bool:
+    return tensor.device.type in policy.target.device_types
+
+
+def involves_device(policy: Policy, call: Call) -> bool:
+    device = call.get("device")
+    if isinstance(device, torch.device) and device.type in policy.target.device_types:
+        return True
+    return any(is_resident(policy, tensor) for _, tensor in call.tensors)
+
+
+def is_plain_copy(call: Call) -> bool:
+    """Whether a transfer moves one run of bytes as it is, which takes no kernel."""
+    source = call.operands[-1]
+    return call.get("dtype") in (None, source.dtype) and all(
+        tensor.layout is not torch.strided
+        or (tensor.is_contiguous() and tensor.dtype == source.dtype and tensor.numel() == source.numel())
+        for tensor in call.operands
+    )
+
+
+def _has_own_cpu_kernel(plan: Plan) -> bool:
+    return plan.role is Role.COMPOSITE and plan.op.has_kernel("CPU")
+
+
+def _converts_on_device(policy: Policy, call: Call) -> bool:
+    device = call.get("device")
+    if device is not None and device.type not in policy.target.device_types:
+        return False
+    dtypes = {tensor.dtype for tensor in call.operands} | ({call.get("dtype")} - {None})
+    return len(dtypes) > 1 and all(is_resident(policy, tensor) for tensor in call.operands)
+
+
+def _is_empty(call: Call, shape: Shape | None) -> bool:
+    return (shape is not None and 0 in shape) or any(tensor.numel() == 0 for tensor in call.operands)
+
+
+def _gap(policy: Policy, call: Call) -> DtypeGap | None:
+    """The gap that the call falls into. A CPU operand that is only read is converted before it reaches the device."""
+    gaps = policy.gaps
+    for argument, tensor in call.tensors:
+        if tensor.dtype in gaps and (argument.written or is_resident(policy, tensor)):
+            return gaps[tensor.dtype]
+    dtype = call.get("dtype")
+    if dtype is None and "device" in call.op.arguments:
+        dtype = call.operands[0].dtype if call.operands else torch.get_default_dtype()
+    return gaps.get(dtype)
+
+
+def _oversize(policy: Policy, what: str, shape: Shape) -> Verdict | None:
+    for limit in policy.limits:
+        if excess := _excess(limit, shape):
+            return Verdict(limit, "oversize", f"{what}, of shape {list(shape)}, has {excess}")
+    return None
+
+
+def _excess(limit: Limit, shape: Shape) -> str | None:
+    if limit.max_rank is not None and len(shape) > limit.max_rank:
+        return f"{len(shape)} dimensions; the limit is {limit.max_rank}"
+    if limit.max_dimension is not None and max(shape, default=0) > limit.max_dimension:
+        return f"a dimension of {max(shape)}; the limit is {limit.max_dimension}"
+    if limit.max_elements is not None and prod(shape) > limit.max_elements:
+        return f"{prod(shape)} elements; the limit is {limit.max_elements}"
+    return None

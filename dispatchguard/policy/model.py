@@ -1,0 +1,104 @@
+"""The shape of a rule file. docs/rules.md describes each key."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+FORMAT = 1
+
+Text = Annotated[str, Meta(min_length=1)]
+Count = Annotated[int, Meta(ge=0)]
+Action = Literal["cpu", "reject", "upcast", "reinterpret", "contiguous", "chunk", "decompose"]
+
+
+class Table(Struct, forbid_unknown_fields=True, kw_only=True, eq=False, omit_defaults=True):
+    """A TOML table in which a misspelt key is an error."""
+
+
+class Test(Table):
+    """What must hold of a value. Every key given must hold."""
+
+    above: int | float | None = None
+    below: int | float | None = None
+    one_of: list[Any] | None = None
+    none_of: list[Any] | None = None
+    given: bool | None = None
+    length: Expected | None = None
+    # Facts about a tensor:
+    dtype: Expected | None = None
+    rank: Expected | None = None
+    elements: Expected | None = None
+    bytes: Expected | None = None
+    longest_dim: Expected | None = None
+    offset: Expected | None = None
+    contiguous: bool | None = None
+    on_cpu: bool | None = None
+    size: dict[str, Expected] | None = None
+
+
+Expected = bool | int | float | str | list[Any] | Test
+
+
+class Example(Table):
+    op: Text
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+class Entry(Table, kw_only=True):
+    """Anything in a pack that has an id, and so can be ignored, and that may hold for some targets only."""
+
+    id: Text
+    reason: Text
+    source: str = ""
+    torch: str = ""
+    macos: str = ""
+    chips: list[Text] = field(default_factory=list)
+
+
+class Rule(Entry, kw_only=True):
+    ops: Annotated[list[Text], Meta(min_length=1)]
+    action: Action
+    dtypes: list[Text] = field(default_factory=list)
+    when: dict[str, Expected] = field(default_factory=dict)
+    operand: Test | None = None
+    result: Test | None = None
+    predicate: str = ""
+    scope: Literal["always", "eager", "compiled"] = "always"
+    example: Example | None = None
+    near_miss: Example | None = None
+
+
+class Limit(Entry, kw_only=True):
+    max_dimension: Count | None = None
+    max_elements: Count | None = None
+    max_rank: Count | None = None
+
+
+class DtypeGap(Entry, kw_only=True):
+    dtypes: Annotated[list[Text], Meta(min_length=1)]
+    action: Literal["cpu", "upcast", "reject"] = "cpu"
+
+
+class Refusal(Entry, kw_only=True):
+    messages: Annotated[list[Text], Meta(min_length=1)]
+    depends_on: Literal["dtypes", "arguments"] = "dtypes"
+
+
+class Trust(Entry, kw_only=True):
+    ops: list[Text]
+
+
+class Pack(Table):
+    format: int = FORMAT
+    description: str = ""
+    composites_with_kernels: list[Text] = field(default_factory=list)
+    rule: list[Rule] = field(default_factory=list)
+    limit: list[Limit] = field(default_factory=list)
+    dtype_gap: list[DtypeGap] = field(default_factory=list)
+    refusal: list[Refusal] = field(default_factory=list)
+    trust: list[Trust] = field(default_factory=list)
+
+    def entries(self) -> list[Entry]:
+        return [*self.limit, *self.rule, *self.dtype_gap, *self.refusal, *self.trust]

@@ -1,0 +1,113 @@
+"""The packs that hold for one target, indexed by operator."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from dispatchguard._torch.operators import Operator
+from dispatchguard.errors import RuleError
+from dispatchguard.policy.conditions import compile_rule
+from dispatchguard.policy.loading import LoadedPack, load
+from dispatchguard.policy.model import DtypeGap, Entry, Refusal, Rule
+from dispatchguard.policy.names import did_you_mean, keys_of, op_key, parse_dtype
+from dispatchguard.policy.predicates import Predicate
+from dispatchguard.policy.roles import Role, role_of
+from dispatchguard.policy.shapes import ShapeFunction, shape_function
+from dispatchguard.policy.target import Target
+
+EMPTY = Entry(id="empty", reason="An operand or the result has no elements, and Metal can abort on an empty job.")
+MISSING = Entry(id="missing-kernel", reason="This torch release has no kernel for the op on this device.")
+
+Source = str | os.PathLike[str]
+E = TypeVar("E", bound=Entry)
+
+
+class Plan(NamedTuple):
+    """All that a policy knows about one overload."""
+
+    op: Operator
+    role: Role
+    rules: tuple[tuple[Rule, Predicate], ...]
+    shape_of: ShapeFunction | None
+
+
+class Policy:
+    def __init__(self, target: Target, packs: tuple[LoadedPack, ...], ignore: frozenset[str]) -> None:
+        self.target = target
+        self.packs = packs
+        self.ignore = ignore
+        self._check_ignored_ids()
+        self._unchecked = {loaded: self._check(loaded) for loaded in packs if not loaded.shipped}
+
+        out_of_scope = "eager" if target.compiled else "compiled"
+        self.rules = self._active(rule for p in packs for rule in p.pack.rule if rule.scope != out_of_scope)
+        self.limits = self._active(limit for p in packs for limit in p.pack.limit)
+        self.refusals = self._active(refusal for p in packs for refusal in p.pack.refusal)
+        self.trusts = self._active(trust for p in packs for trust in p.pack.trust)
+        self.gaps: dict[torch.dtype, DtypeGap] = {}
+        for gap in self._active(gap for p in packs for gap in p.pack.dtype_gap):
+            for name in gap.dtypes:
+                self.gaps.setdefault(parse_dtype(name), gap)
+        self.guards_empty = EMPTY.id not in ignore
+        self.guards_missing = MISSING.id not in ignore
+
+        self._rules_by_key: dict[str, list[int]] = {}
+        for position, rule in enumerate(self.rules):
+            for name in rule.ops:
+                self._rules_by_key.setdefault(op_key(name), []).append(position)
+        self._trusted_keys = {op_key(name) for trust in self.trusts for name in trust.ops}
+        self._plans: dict[Operator, Plan] = {}
+
+    def _active(self, entries: Iterable[E]) -> list[E]:
+        return [entry for entry in entries if entry.id.lower() not in self.ignore and self.target.is_covered_by(entry)]
+
+    def _check_ignored_ids(self) -> None:
+        known = {EMPTY.id, MISSING.id, *(entry.id.lower() for loaded in self.packs for entry in loaded.pack.entries())}
+        for unknown in sorted(self.ignore - known):
+            raise RuleError(f"cannot ignore {unknown!r}: no rule has that id{did_you_mean(unknown, known)}")
+
+    def _check(self, loaded: LoadedPack) -> set[str]:
+        from dispatchguard.policy.checking import check_pack  # only users' files need it; tests check shipped ones
+
+        exported = self.target.compiled and self.target.dispatch_key is None
+        whole = {op_key(name) for each in self.packs for name in each.pack.composites_with_kernels}
+        return check_pack(loaded, None if exported else whole)
+
+    def names(self, qualified_name: str) -> bool:
+        return not self._rules_by_key.keys().isdisjoint(keys_of(qualified_name))
+
+    def trusts_op(self, qualified_name: str) -> bool:
+        return not self._trusted_keys.isdisjoint(keys_of(qualified_name))
+
+    def plan(self, op: Operator) -> Plan:
+        role = role_of(op, self.target.dispatch_key)  # asked afresh, since libraries add kernels at any time
+        plan = self._plans.get(op)
+        if plan is None or plan.role is not role:
+            self._check_namespace(op.namespace.lower())
+            positions = {at for key in keys_of(op.qualified_name) for at in self._rules_by_key.get(key, ())}
+            compiled = ((self.rules[at], compile_rule(self.rules[at], op)) for at in sorted(positions))
+            rules = tuple((rule, matches) for rule, matches in compiled if matches is not None)
+            plan = self._plans[op] = Plan(op, role, rules, shape_function(op))
+        return plan
+
+    def _check_namespace(self, namespace: str) -> None:
+        for loaded, unloaded in self._unchecked.items():
+            if namespace in unloaded:
+                self._unchecked[loaded] = self._check(loaded)
+
+    def refusal_for(self, message: str) -> Refusal | None:
+        return next((refusal for refusal in self.refusals if any(text in message for text in refusal.messages)), None)
+
+
+def policy_for(target: Target, rules: Iterable[Source] = (), ignore: Iterable[str] = ()) -> Policy:
+    """The target's own pack, with `rules` tried before it."""
+    packs = tuple(dict.fromkeys(load(source) for source in (*rules, target.name)))
+    return _cached_policy(target, packs, frozenset(name.strip().lower() for name in ignore))
+
+
+_cached_policy = lru_cache(maxsize=32)(Policy)

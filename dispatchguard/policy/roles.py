@@ -1,0 +1,59 @@
+"""What an operator means for the device: a job, a copy, mere metadata, or a bundle of other ops."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, Operator
+
+
+class Role(Enum):
+    JOB = "runs a kernel on the device"
+    MISSING = "has no kernel for the device"
+    TRANSFER = "copies data"
+    ALLOCATION = "allocates without computing"
+    RETYPING = "puts a dtype over existing bytes"
+    COMPOSITE = "calls other ops, below autograd"
+    DECOMPOSED = "calls other ops, above autograd"
+    UNGUARDED = "dispatches no job that the guard could judge"
+
+
+def _aten(names: str) -> frozenset[str]:
+    return frozenset(f"aten.{name}" for name in names.split())
+
+
+TRANSFERS = _aten("copy_ _copy_from _copy_from_and_resize _to_copy clone")
+_ALLOCATIONS = _aten("empty empty_strided")
+_METADATA = _aten(
+    "_unsafe_view is_set_to is_same_size is_pinned _pin_memory record_stream _efficientzerotensor _fused_sdp_choice "
+    "_resize_output_ _assert_tensor_metadata _has_same_storage_numel"
+)
+# Collectives write later, from another thread and without saying so: a CPU copy would lose what they write.
+_NEVER_ROUTED = frozenset(
+    {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "prim", "profiler"}
+)
+
+
+def role_of(op: Operator, dispatch_key: str | None) -> Role:
+    """Without a dispatch key there is no table to ask, as for an exported graph: whatever computes is a job."""
+    if op.namespace in _NEVER_ROUTED or op.packet in _METADATA:
+        return Role.UNGUARDED
+    if op.name == "aten.view.dtype" or op.packet == "aten.set_":
+        return Role.RETYPING
+    if op.packet in _ALLOCATIONS and not op.written:
+        return Role.ALLOCATION
+    if op.packet in TRANSFERS and op.overload_name == "default":
+        return Role.TRANSFER
+    native = dispatch_key is None or op.has_kernel(dispatch_key)
+    if not native and op.has_kernel(IMPLICIT):
+        return Role.DECOMPOSED
+    if op.is_view or "inplace_view" in op.tags:
+        return Role.UNGUARDED
+    if native:
+        return Role.JOB
+    if op.has_kernel(EXPLICIT):
+        return Role.COMPOSITE
+    # A structured op's composite kernel only allocates and calls its out= form, which is as missing as it is.
+    if op.has_kernel("CPU"):
+        return Role.MISSING
+    return Role.COMPOSITE if op.has_kernel(STRUCTURED) else Role.UNGUARDED
