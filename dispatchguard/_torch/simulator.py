@@ -130,15 +130,23 @@ def custom_backend_name() -> str | None:
     return None if name == "privateuseone" else name
 
 
-def claim_custom_backend() -> None:
-    """Make "mps" the name of PrivateUse1, so that torch itself parses and prints it, on every thread."""
-    from torch.utils.backend_registration import _DummyDeviceGuard, _DummyPrivateUse1Hook
+def claim_custom_backend(on_query: Callable[[], None]) -> None:
+    """Make "mps" the name of PrivateUse1, so that torch itself parses and prints it, on every thread.
+
+    `on_query` runs first whenever C++ asks the device for its type.
+    """
+    from torch.utils.backend_registration import _DummyPrivateUse1Hook
+
+    class DeviceGuard(_C._acc.DeviceGuard):
+        def type_(self) -> Any:
+            on_query()
+            return _C._autograd.DeviceType.PrivateUse1
 
     _storage_fields()  # the last step that can fail comes before the first that cannot be undone
     # Torch reserves the lower-case spelling, lowers whichever it is given, and looks that up before its own devices.
     torch.utils.rename_privateuse1_backend("MPS")
     _C._acc.register_python_privateuseone_hook(_DummyPrivateUse1Hook())
-    _C._acc.register_python_privateuseone_device_guard(_DummyDeviceGuard())
+    _C._acc.register_python_privateuseone_device_guard(DeviceGuard())
 
 
 def wrap_backward(wrapper: Callable[..., Any]) -> None:

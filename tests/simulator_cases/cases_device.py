@@ -160,3 +160,26 @@ def test_a_mode_sees_the_op_and_not_its_insides():
     with Log():
         (x @ x).uniform_(generator=generator)
     assert seen == [(torch.ops.aten.mm.default, None), (torch.ops.aten.uniform_.default, generator)]
+
+
+@pytest.mark.parametrize("device_thread", [True, False])
+@pytest.mark.parametrize("culprit", ["mode", "hook", "kernel"])
+def test_an_error_in_backward_reaches_the_caller(culprit, device_thread):
+    def fail(*args):
+        raise SimulatedAbort(culprit)
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return fail() if culprit == "mode" and op is torch.ops.aten.cos.default else op(*args, **kwargs)
+
+    x = ones(2).requires_grad_()
+    if culprit == "hook":
+        x.register_hook(fail)
+    simulator.break_op("cos", torch.float32, "abort" if culprit == "kernel" else "")
+    try:
+        with Mode(), torch.autograd.set_multithreading_enabled(device_thread):
+            loss = x.sin().sum()
+            with pytest.raises(SimulatedAbort, match=culprit):
+                loss.backward()
+    finally:
+        simulator.break_op("cos", torch.float32, "")
