@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 
 class Backend(NamedTuple):
-    name: str  # what users write: "mps"
-    device_type: str  # what the tensors really are, which differs under the simulator
+    name: str  # the device type, as users write it
     dispatch_key: str
 
-    @property
-    def simulated(self) -> bool:
-        return self.name != self.device_type
+
+BACKENDS = {"mps": Backend("mps", "MPS"), "cuda": Backend("cuda", "CUDA")}
+_listeners: list[Callable[[], object]] = []
 
 
-BACKENDS = {
-    "mps": Backend("mps", "mps", "MPS"),
-    "cuda": Backend("cuda", "cuda", "CUDA"),
-}
+def on_change(listener: Callable[[], object]) -> None:
+    _listeners.append(listener)
+
+
+def replace(backend: Backend) -> None:
+    """Puts another backend behind a device name. A guard that was waiting for that device then starts."""
+    BACKENDS[backend.name] = backend
+    for listener in _listeners:
+        listener()

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
-import torch
+from torch.utils._contextlib import context_decorator as context_decorator
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dispatchguard._torch import private
+from dispatchguard._torch.operators import Operator
 
 HigherOrderOperator = private("_ops.HigherOrderOperator")
 ExcludeKeys = private("_C._ExcludeDispatchKeyGuard")
 NoTorchFunction = private("_C.DisableTorchFunction")
-CallersKeys = private("_C._RestorePythonTLSSnapshot")
+_CallersKeys = private("_C._RestorePythonTLSSnapshot")
 set_key_excluded = private("_C._dispatch_tls_set_dispatch_key_excluded")
 mode_depth = private("_C._len_torch_dispatch_stack")
 mode_at = private("_C._get_dispatch_stack_at")
@@ -26,24 +28,31 @@ _stash = private("_C._stash_obj_in_tls")
 _unstash = private("_C._remove_obj_from_tls")
 _is_stashed = private("_C._is_key_in_tls")
 _stashed = private("_C._get_obj_in_tls")
+_included_keys = private("_C._dispatch_tls_local_include_set")
+_excluded_keys = private("_C._dispatch_tls_local_exclude_set")
+_ForceKeys = private("_C._ForceDispatchKeyGuard")
+_graph_task_id = private("_C._current_graph_task_id")
 _frames = private("_C._dynamo.eval_frame")
 
 Key = private("_C.DispatchKey")
 KeySet = private("_C.DispatchKeySet")
 
 
-def _keys(*names: str) -> Any:
+def key_set(*names: str) -> Any:
     keys = KeySet(Key.Undefined)
     for name in names:
         keys = keys.add(getattr(Key, name))
     return keys
 
 
-NO_KEYS = _keys()
-AUTOCAST = _keys("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastPrivateUse1")
-AUTOGRAD = _keys("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")
-VERSION_COUNTING = _keys("ADInplaceOrView")
+NO_KEYS = key_set()
+_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastPrivateUse1")
+AUTOCAST = key_set(*_AUTOCAST_KEYS)
+AUTOGRAD = key_set("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")
+VERSION_COUNTING = key_set("ADInplaceOrView")
 ABOVE_KERNELS = AUTOCAST | AUTOGRAD | VERSION_COUNTING
+
+LAZY_BITS = (Key.Conjugate, Key.Negative, Key.ZeroTensor)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -65,6 +74,23 @@ def never_compiled(function: F) -> F:
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def keys_allowed(keys: Any) -> Any:
+    """A context in which these dispatch keys are not excluded."""
+    return _ForceKeys(_included_keys(), _excluded_keys() - keys)
+
+
+def allowed_by_caller(keys: Any) -> Any:
+    """Those of `keys` that were on where the op now in a mode's handler was called."""
+    with _CallersKeys():
+        return keys - _excluded_keys()
+
+
+@cache
+def keys_with_kernels(op: Operator) -> Any:
+    """The autocast and version-counting keys that this op handles itself, and switches off for what it calls."""
+    return key_set(*filter(op.has_kernel, (*_AUTOCAST_KEYS, "ADInplaceOrView")))
 
 
 def pop_mode() -> Any:
@@ -95,4 +121,4 @@ def get_inherited(key: str) -> Any:
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task_id() != -1

@@ -12,6 +12,7 @@ from dispatchguard._torch import private
 OpOverload = private("_ops.OpOverload")
 all_operator_names = private("_C._dispatch_get_all_op_names")
 names_with_kernel = private("_C._dispatch_get_registrations_for_dispatch_key")
+is_dispatched = private("_C._dispatch_has_kernel")  # TorchScript adds overloads of its own, such as add.int
 _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
 _takes_numbers = private("_C._should_allow_numbers_as_tensors")
 _DisableTorchDispatch = private("_C._DisableTorchDispatch")
@@ -70,6 +71,7 @@ class Operator:
         }
         self.tensor_arguments = tuple(argument for argument in self.arguments.values() if "Tensor" in argument.type)
         self.written = tuple(argument for argument in self.tensor_arguments if argument.written)
+        self.writes_lists = any("List" in argument.type for argument in self.written)
 
     def __repr__(self) -> str:
         return self.name
@@ -83,6 +85,10 @@ class Operator:
     def siblings(self) -> list[Operator]:
         """Every overload of this op that the dispatcher knows, this one included."""
         return overloads_of(self.overload.overloadpacket)
+
+    def inputs(self) -> dict[str, str]:
+        """The type of each argument but the `out=` ones: what the forms of one computation have in common."""
+        return {name: argument.type for name, argument in self.arguments.items() if not argument.is_out}
 
 
 _operators: dict[int, Operator] = {}
@@ -102,7 +108,6 @@ def find_operator(name: str) -> Operator:
 
 
 def overloads_of(packet: Any) -> list[Operator]:
-    is_dispatched = private("_C._dispatch_has_kernel")  # TorchScript adds overloads of its own, such as add.int
     overloads = (getattr(packet, name) for name in packet.overloads())
     return [operator_of(overload) for overload in overloads if is_dispatched(overload.name())]
 

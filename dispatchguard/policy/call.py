@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -80,7 +80,7 @@ class Call:
     def operands(self) -> list[Tensor]:
         return [tensor for argument, tensor in self.tensors if not argument.is_out]
 
-    def replace(self, **values: Any) -> Call:
+    def replace(self, /, **values: Any) -> Call:
         args, kwargs = list(self.args), dict(self.kwargs)
         for name, value in values.items():
             position = self.op.arguments[name].position
@@ -100,6 +100,11 @@ class Call:
                 changed[argument.name] = [change(argument, t) if isinstance(t, Tensor) else t for t in value]
         return self.replace(**changed)
 
+    def signature(self) -> Hashable:
+        """Equal for calls that differ only in their tensors' data."""
+        values = tuple(_metadata(self[name]) for name in self.op.arguments)
+        return self.op, values, torch.get_default_dtype()
+
     def run(self) -> Any:
         """Dispatch this call afresh."""
         args = self.args if self.op.takes_numbers else with_wrapped_numbers(self.op, self.args)
@@ -118,3 +123,11 @@ class Call:
 
 def _describe(tensor: Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
+
+
+def _metadata(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.stride() if value.layout is torch.strided else value.layout
+    if isinstance(value, list | tuple):
+        return tuple(map(_metadata, value))
+    return type(value), value if isinstance(value, Hashable) and not isinstance(value, torch.Generator) else None

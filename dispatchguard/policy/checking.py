@@ -17,6 +17,7 @@ from dispatchguard.policy.conditions import TENSOR_FACTS, argument_named, compil
 from dispatchguard.policy.loading import LoadedPack
 from dispatchguard.policy.model import Entry, Expected, Limit, Rule, Test
 from dispatchguard.policy.names import Catalogue, did_you_mean, op_key, parse_dtype
+from dispatchguard.policy.roles import DATA_MOVERS
 from dispatchguard.policy.shapes import shape_function
 
 
@@ -86,7 +87,7 @@ def _that_can_fire(name: str, overloads: list[Operator], whole: Collection[str] 
         return overloads
     live = [op for op in overloads if not op.has_kernel(IMPLICIT) or op.packet in whole]
     if not live:
-        inner = ", ".join(sorted({inner for op in overloads if not op.written for inner in _inner_ops(op)}))
+        inner = ", ".join(sorted({inner for op in overloads if not op.written for inner in inner_ops(op)}))
         raise RuleError(
             f"{name} only decomposes into other ops, so a rule on it could never fire; "
             f"name the ops inside it{f', such as {inner}' if inner else ''}"
@@ -96,7 +97,7 @@ def _that_can_fire(name: str, overloads: list[Operator], whole: Collection[str] 
     return live
 
 
-def _inner_ops(op: Operator) -> set[str]:
+def inner_ops(op: Operator) -> set[str]:
     """What a composite calls, found by trying it on small CPU tensors."""
     seen: set[str] = set()
 
@@ -116,6 +117,9 @@ def _inner_ops(op: Operator) -> set[str]:
 
 
 def _check_conditions(loaded: LoadedPack, rule: Rule, name: str, overloads: list[Operator]) -> None:
+    with _blame(loaded, rule, "action"):
+        if rule.action == "reinterpret" and overloads[0].namespace == "aten" and overloads[0].packet not in DATA_MOVERS:
+            raise RuleError(f"{name} computes on values, so an integer view would give wrong results; use 'upcast'")
     for written, expected in rule.when.items():
         with _blame(loaded, rule, f"when.{written}"):
             types = {op.arguments[actual].type for op in overloads if (actual := argument_named(op, written))}

@@ -12,7 +12,7 @@ from torch import Tensor
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.model import DtypeGap, Entry, Limit
 from dispatchguard.policy.policy import EMPTY, MISSING, Plan, Policy
-from dispatchguard.policy.roles import Role
+from dispatchguard.policy.roles import GATHERS, Role
 from dispatchguard.policy.shapes import Shape, result_shape
 
 
@@ -28,16 +28,18 @@ def decide(policy: Policy, plan: Plan, call: Call, skip: Collection[str] = ()) -
     if role is Role.UNGUARDED or not involves_device(policy, call):
         return None
     if role is Role.ALLOCATION or role is Role.RETYPING:
-        return Verdict(gap, "reject" if gap.action == "reject" else "store") if (gap := _gap(policy, call)) else None
+        return Verdict(gap, "reject" if gap.action == "reject" else "store") if (gap := gap_of(policy, call)) else None
 
     shape = result_shape(call, plan.shape_of)
     # A composite is judged by the ops inside it; a factory has nothing inside that its arguments do not show.
     whole = role in (Role.JOB, Role.MISSING) or (role is Role.COMPOSITE and shape is not None and not call.operands)
     if whole or (role is Role.TRANSFER and not is_plain_copy(call)):
         for argument, tensor in call.tensors:
-            if tensor.layout is torch.strided and (verdict := _oversize(policy, argument.name, tensor.shape)):
+            if tensor.layout is torch.strided and (
+                verdict := _oversize(policy, f"Argument {argument.name}", tensor.shape)
+            ):
                 return verdict
-    if shape is not None and (verdict := _oversize(policy, "the result", shape)):
+    if shape is not None and (verdict := _oversize(policy, "The result", shape)):
         return verdict
     if whole and policy.guards_empty and EMPTY.id not in skip and _is_empty(call, shape):
         return Verdict(EMPTY, "empty")
@@ -45,10 +47,8 @@ def decide(policy: Policy, plan: Plan, call: Call, skip: Collection[str] = ()) -
         if rule.id not in skip and matches(call):
             return Verdict(rule, rule.action)
     # A composite with a CPU kernel of its own goes there whole, so that the answer is the CPU's to the last bit.
-    if (gap := _gap(policy, call)) and (whole or role is Role.TRANSFER or _has_own_cpu_kernel(plan)):
-        if gap.action != "reject" and role is Role.TRANSFER and not _converts_on_device(policy, call):
-            return Verdict(gap, "store")
-        return Verdict(gap, "cpu" if gap.action == "upcast" and gap.id in skip else gap.action)
+    if (gap := gap_of(policy, call)) and (whole or role is Role.TRANSFER or _has_own_cpu_kernel(plan)):
+        return Verdict(gap, _bridge(policy, gap, plan, call, tried=gap.id in skip))
     if role is Role.MISSING and policy.guards_missing and all(t.layout is torch.strided for t in call.operands):
         return Verdict(MISSING, "cpu")
     return None
@@ -75,6 +75,17 @@ def is_plain_copy(call: Call) -> bool:
     )
 
 
+def _bridge(policy: Policy, gap: DtypeGap, plan: Plan, call: Call, tried: bool) -> str:
+    if gap.action == "reject":
+        return "reject"
+    if plan.role is Role.TRANSFER:
+        return gap.action if _converts_on_device(policy, call) else "store"
+    if tried:
+        return "cpu"
+    # A gather reads a sliver of its operand; the rest should not travel.
+    return "reinterpret" if gap.action == "cpu" and plan.op.packet in GATHERS else gap.action
+
+
 def _has_own_cpu_kernel(plan: Plan) -> bool:
     return plan.role is Role.COMPOSITE and plan.op.has_kernel("CPU")
 
@@ -91,7 +102,7 @@ def _is_empty(call: Call, shape: Shape | None) -> bool:
     return (shape is not None and 0 in shape) or any(tensor.numel() == 0 for tensor in call.operands)
 
 
-def _gap(policy: Policy, call: Call) -> DtypeGap | None:
+def gap_of(policy: Policy, call: Call) -> DtypeGap | None:
     """The gap that the call falls into. A CPU operand that is only read is converted before it reaches the device."""
     gaps = policy.gaps
     for argument, tensor in call.tensors:
@@ -106,7 +117,7 @@ def _gap(policy: Policy, call: Call) -> DtypeGap | None:
 def _oversize(policy: Policy, what: str, shape: Shape) -> Verdict | None:
     for limit in policy.limits:
         if excess := _excess(limit, shape):
-            return Verdict(limit, "oversize", f"{what}, of shape {list(shape)}, has {excess}")
+            return Verdict(limit, "oversize", f"{what}, of shape {list(shape)}, has {excess}.")
     return None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
@@ -19,11 +18,11 @@ from dispatchguard.policy.predicates import Predicate
 from dispatchguard.policy.roles import Role, role_of
 from dispatchguard.policy.shapes import ShapeFunction, shape_function
 from dispatchguard.policy.target import Target
+from dispatchguard.settings import Source
 
 EMPTY = Entry(id="empty", reason="An operand or the result has no elements, and Metal can abort on an empty job.")
 MISSING = Entry(id="missing-kernel", reason="This torch release has no kernel for the op on this device.")
 
-Source = str | os.PathLike[str]
 E = TypeVar("E", bound=Entry)
 
 
@@ -60,7 +59,8 @@ class Policy:
         for position, rule in enumerate(self.rules):
             for name in rule.ops:
                 self._rules_by_key.setdefault(op_key(name), []).append(position)
-        self._trusted_keys = {op_key(name) for trust in self.trusts for name in trust.ops}
+        self.named_keys = self._rules_by_key.keys()
+        self.trusted_keys = {op_key(name) for trust in self.trusts for name in trust.ops}
         self._plans: dict[Operator, Plan] = {}
 
     def _active(self, entries: Iterable[E]) -> list[E]:
@@ -77,12 +77,6 @@ class Policy:
         exported = self.target.compiled and self.target.dispatch_key is None
         whole = {op_key(name) for each in self.packs for name in each.pack.composites_with_kernels}
         return check_pack(loaded, None if exported else whole)
-
-    def names(self, qualified_name: str) -> bool:
-        return not self._rules_by_key.keys().isdisjoint(keys_of(qualified_name))
-
-    def trusts_op(self, qualified_name: str) -> bool:
-        return not self._trusted_keys.isdisjoint(keys_of(qualified_name))
 
     def plan(self, op: Operator) -> Plan:
         role = role_of(op, self.target.dispatch_key)  # asked afresh, since libraries add kernels at any time

@@ -23,20 +23,27 @@ def _aten(names: str) -> frozenset[str]:
 
 
 TRANSFERS = _aten("copy_ _copy_from _copy_from_and_resize _to_copy clone")
+GATHERS = _aten("index_select index cat")
+# What these write is what they read, or a given value, so the bits alone matter.
+DATA_MOVERS = GATHERS | _aten(
+    "clone copy_ embedding gather take masked_select flip roll repeat stack where tril tril_ triu triu_ fill_ zero_ "
+    "masked_fill masked_fill_ masked_scatter masked_scatter_ index_fill index_fill_ index_copy index_copy_ "
+    "index_put index_put_ _index_put_impl_ scatter scatter_ put put_ constant_pad_nd pixel_shuffle pixel_unshuffle"
+)
 _ALLOCATIONS = _aten("empty empty_strided")
-_METADATA = _aten(
+METADATA = _aten(
     "_unsafe_view is_set_to is_same_size is_pinned _pin_memory record_stream _efficientzerotensor _fused_sdp_choice "
     "_resize_output_ _assert_tensor_metadata _has_same_storage_numel"
 )
 # Collectives write later, from another thread and without saying so: a CPU copy would lose what they write.
-_NEVER_ROUTED = frozenset(
+NEVER_ROUTED = frozenset(
     {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "prim", "profiler"}
 )
 
 
 def role_of(op: Operator, dispatch_key: str | None) -> Role:
     """Without a dispatch key there is no table to ask, as for an exported graph: whatever computes is a job."""
-    if op.namespace in _NEVER_ROUTED or op.packet in _METADATA:
+    if op.namespace in NEVER_ROUTED or op.packet in METADATA:
         return Role.UNGUARDED
     if op.name == "aten.view.dtype" or op.packet == "aten.set_":
         return Role.RETYPING

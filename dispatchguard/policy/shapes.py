@@ -158,6 +158,9 @@ _COMBINED: dict[str, ShapeFunction] = {
 }
 
 
+SIZED_OPS = frozenset(f"aten.{name}" for name in _SIZED)
+
+
 def _pointwise(call: Call) -> Shape:
     return _broadcast(*(tensor.shape for tensor in call.operands))
 

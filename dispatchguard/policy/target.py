@@ -27,6 +27,10 @@ class Target(NamedTuple):
     chip: str | None = None
     compiled: bool = False
 
+    def describe(self) -> str:
+        facts = [self.name, f"torch {self.torch}", self.macos and f"macOS {self.macos}", self.chip]
+        return ", ".join(filter(None, facts)) + ("" if self.dispatch_key else " (no such device here)")
+
     def is_covered_by(self, entry: Entry) -> bool:
         """Whether the entry's ranges hold here. What is unknown matches every range."""
         chip_words = re.findall(r"\w+", (self.chip or "").lower())
@@ -68,7 +72,7 @@ def is_available(backend: Backend) -> bool:
 @cache
 def local_target(backend: Backend) -> Target:
     """This machine, as far as it can be asked."""
-    absent = Target(backend.name, frozenset({backend.name, backend.device_type}))
+    absent = Target(backend.name, frozenset({backend.name}))
     if not is_available(backend):
         return absent
     present = absent._replace(dispatch_key=backend.dispatch_key)

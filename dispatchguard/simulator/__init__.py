@@ -1,7 +1,16 @@
 """A pure-Python device that unchanged Mac code takes for `mps`. See docs/testing-on-linux.md."""
 
-from dispatchguard.simulator.installation import install, is_installed
+from dispatchguard.simulator.installation import install, install_if_needed, is_installed
 from dispatchguard.simulator.ledger import allocated_bytes, break_op, copied_bytes, jobs
 from dispatchguard.simulator.limits import SimulatedAbort
 
-__all__ = ["SimulatedAbort", "allocated_bytes", "break_op", "copied_bytes", "install", "is_installed", "jobs"]
+__all__ = [
+    "SimulatedAbort",
+    "allocated_bytes",
+    "break_op",
+    "copied_bytes",
+    "install",
+    "install_if_needed",
+    "is_installed",
+    "jobs",
+]

@@ -6,8 +6,8 @@ import threading
 
 import torch
 
+from dispatchguard import backend
 from dispatchguard._torch import simulator as private
-from dispatchguard.backend import BACKENDS, Backend
 from dispatchguard.simulator import autocast, backward, frontend, kernels, ledger, op_list
 
 _lock = threading.Lock()
@@ -17,6 +17,13 @@ _libraries: list[torch.library.Library] = []  # a library's kernels go when it i
 def is_installed() -> bool:
     """Whether `mps` is the simulated device in this process."""
     return bool(_libraries)
+
+
+def install_if_needed() -> bool:
+    """Make sure that there is an `mps` device, real if possible. Returns whether it is the simulated one."""
+    if not torch.backends.mps.is_available():
+        install()
+    return is_installed()
 
 
 def install() -> None:
@@ -36,5 +43,5 @@ def install() -> None:
         frontend.patch()
         backward.patch()
         ledger.reset_counters()
-        BACKENDS["mps"] = Backend("mps", "mps", kernels.KEY)
         _libraries.extend((aten, everything))
+        backend.replace(backend.Backend("mps", kernels.KEY))
