@@ -1,0 +1,22 @@
+"""The remedies that keep a call on the device, by the action that names them.
+
+Each takes the call and the pack entry that matched, and returns the op's result, or NotImplemented where it cannot
+serve that call. Each uses ordinary ops alone, so that it can be traced into a graph as well as run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dispatchguard.policy.call import Call
+from dispatchguard.policy.model import Entry
+from dispatchguard.remedies.contiguous import contiguous
+from dispatchguard.remedies.reinterpret import reinterpret
+from dispatchguard.remedies.upcast import upcast
+
+ON_DEVICE: dict[str, Callable[[Call, Entry], Any]] = {
+    "upcast": upcast,
+    "reinterpret": reinterpret,
+    "contiguous": contiguous,
+}
