@@ -1,1 +1,36 @@
 """Make PyTorch code give the CPU's answer on Apple's MPS backend, or stop with a clear error."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dispatchguard import autoload
+
+if TYPE_CHECKING:
+    from dispatchguard.errors import GuardError, OversizeError, RuleError
+    from dispatchguard.guards import Guard, disable, enable, guard
+    from dispatchguard.report import Event, Report
+
+__all__ = ["Event", "Guard", "GuardError", "OversizeError", "Report", "RuleError", "disable", "enable", "guard"]
+
+# Loaded on first use, so that start-up and the pytest plugin do not import torch.
+_HOMES = {
+    "errors": ("GuardError", "OversizeError", "RuleError"),
+    "guards": ("Guard", "disable", "enable", "guard"),
+    "report": ("Event", "Report"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"dispatchguard.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'dispatchguard' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+# Here as well as from torch, so that no submodule is half imported when the guard starts.
+autoload.start()

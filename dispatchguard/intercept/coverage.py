@@ -1,0 +1,47 @@
+"""Which ops get a kernel hook. It works on names, because reading a thousand schemas would slow start-up."""
+
+from __future__ import annotations
+
+from dispatchguard._torch.operators import IMPLICIT, all_operator_names, has_kernel, names_with_kernel
+from dispatchguard.policy.names import keys_of
+from dispatchguard.policy.policy import Policy
+from dispatchguard.policy.roles import METADATA, NEVER_ROUTED, TRANSFERS
+from dispatchguard.policy.shapes import SIZED_OPS
+
+# The views that have kernels. The others are composites, and none of them is hooked.
+_VIEWS = frozenset(
+    f"aten.{name}"
+    for name in "as_strided view _reshape_alias unfold view_as_real view_as_complex permute resize_ set_ "
+    "_nested_view_from_buffer".split()
+)
+_ALLOCATIONS = ("aten.empty", "aten.empty_strided")
+
+
+def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> bool:
+    packet, overload = keys_of(name)
+    if overload == "aten.view.dtype":
+        return bool(policy.gaps)  # one of the ways in for such a dtype
+    if packet in _VIEWS:
+        return packet == "aten.set_" and bool(policy.gaps) and not trusts
+    if packet in METADATA or packet.partition(".")[0] in NEVER_ROUTED:
+        return False
+    has_own_kernel = has_kernel(name, dispatch_key)
+    if not has_own_kernel and has_kernel(name, IMPLICIT):
+        return False  # a kernel here would cut the op off from its backward; the ops inside it are hooked
+    if packet in policy.named_keys or overload in policy.named_keys:
+        return True
+    if trusts and (packet in policy.trusted_keys or overload in policy.trusted_keys):
+        return False
+    if packet in _ALLOCATIONS:
+        return has_own_kernel and bool(policy.gaps or policy.limits)
+    if packet in TRANSFERS:
+        return has_own_kernel or (packet == "aten.copy_" and bool(policy.gaps) and not trusts)
+    return has_own_kernel or packet in SIZED_OPS or has_kernel(name, "CPU")
+
+
+def candidates(policies: list[Policy], dispatch_key: str) -> set[str]:
+    """Every name for which `is_hooked` can hold."""
+    keys = {*SIZED_OPS, "aten.view", "aten.copy_", *(key for policy in policies for key in policy.named_keys)}
+    packets = {"::".join(key.split(".")[:2]) for key in keys}
+    named = (name for name in all_operator_names() if name.partition(".")[0].lower() in packets)
+    return {*names_with_kernel(dispatch_key), *names_with_kernel("CPU"), *named}

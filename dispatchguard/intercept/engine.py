@@ -1,0 +1,186 @@
+"""Carries out what `decide` says. Both interceptors hand their uncleared calls to this."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from dispatchguard._torch.modes import ABOVE_KERNELS, ExcludeKeys, NoTorchFunction
+from dispatchguard._torch.operators import EXPLICIT, Operator
+from dispatchguard.errors import GuardError, OversizeError
+from dispatchguard.intercept import refusals
+from dispatchguard.intercept.route import Route, Site
+from dispatchguard.policy.call import Call, tensors_in
+from dispatchguard.policy.decide import Verdict, decide, is_resident
+from dispatchguard.policy.names import keys_of, op_key, plain
+from dispatchguard.policy.policy import Policy
+from dispatchguard.policy.roles import Role
+from dispatchguard.policy.screen import screen_for
+from dispatchguard.remedies import store
+from dispatchguard.remedies.cpu import run_on_cpu, trip_for
+from dispatchguard.remedies.empty import short_circuit
+from dispatchguard.remedies.on_device import ON_DEVICE
+from dispatchguard.remedies.trip import Trip
+from dispatchguard.report.recorder import Recorder
+from dispatchguard.settings import Settings
+
+
+class _Thread(threading.local):
+    applying: frozenset[str] = frozenset()  # ids of the rules whose remedies are running on this thread
+    moving_bytes = False  # the copies of a CPU detour are not judged, or a rule on `copy_` would never end
+
+
+thread = _Thread()
+
+
+class Engine:
+    def __init__(
+        self,
+        policy: Policy,
+        recorder: Recorder,
+        keep: Callable[[Policy, Tensor], None],
+        options: Settings = Settings(),  # noqa: B008 - immutable
+    ) -> None:
+        """`keep` is told of each tensor whose dtype the device cannot compute in."""
+        self.policy = policy
+        self.recorder = recorder
+        self.options = options
+        self.trusts = not (options.strict or options.verify)
+        self._keep = keep
+        self._routes: dict[Operator, Route] = {}
+
+    def route(self, op: Operator) -> Route:
+        if (route := self._routes.get(op)) is None:
+            plan = self.policy.plan(op)
+            route = self._routes[op] = Route(plan, screen_for(self.policy, plan))
+        return route
+
+    def forget(self, qualified_name: str) -> None:
+        """A kernel of this op has come or gone."""
+        for op in [op for op in list(self._routes) if op.qualified_name == qualified_name]:
+            self._routes.pop(op, None)
+
+    def device_jobs(self) -> int:
+        return sum(route.cleared for route in list(self._routes.values()) if route.plan.role is Role.JOB)
+
+    def judge(self, route: Route, call: Call) -> Verdict | None:
+        with NoTorchFunction():
+            return decide(self.policy, route.plan, call, thread.applying) or refusals.recall(self.policy, route, call)
+
+    def handle(self, route: Route, call: Call, site: Site) -> Any:
+        if thread.moving_bytes:
+            return site.native(call)
+        if (verdict := self.judge(route, call)) is not None:
+            return self._apply(route, call, site, verdict)
+        route.cleared += 1
+        try:
+            return site.native(call)
+        except Exception as error:
+            return self.rescue(route, call, site, error)
+
+    def rescue(self, route: Route, call: Call, site: Site, error: Exception) -> Any:
+        """Retries on the CPU what the device has cleanly refused, and raises anything else again."""
+        with NoTorchFunction():
+            if thread.moving_bytes or (verdict := refusals.as_refusal(self.policy, call, error)) is None:
+                raise error
+            if refusals.may_have_written(route, call, error):
+                refusals.remember(route, call, verdict)
+                raise GuardError(
+                    f"The device refused {call} and may have written part of it, so it was not retried. "
+                    f'{verdict.detail} Later calls run on the CPU; a rule with action = "cpu" routes the first too. '
+                    f"[{verdict.entry.id}]"
+                ) from error
+        result = self._apply(route, call, site, verdict)
+        refusals.remember(route, call, verdict)
+        return result
+
+    def _apply(self, route: Route, call: Call, site: Site, verdict: Verdict) -> Any:
+        is_list_kernel = route.plan.role is Role.JOB and call.op.packet.startswith("aten._foreach_")
+        if is_list_kernel and verdict.entry not in self.policy.rules and call.op.has_kernel(EXPLICIT):
+            return site.opened(call)  # so that each member is judged alone
+        with NoTorchFunction(), ExcludeKeys(ABOVE_KERNELS):
+            if verdict.action in ("reject", "oversize") or (verdict.action == "cpu" and self._forbids(call, verdict)):
+                self.recorder.record(call.op.name, verdict.entry, "reject", verdict.detail)
+                raise _stop(call, verdict)
+            trip = trip_for(call)
+            try:
+                result = self._remedy(route, call, site, verdict, trip)
+            except Exception as error:
+                refusals.mark_final(error)
+                raise
+            if result is NotImplemented:
+                return self._try_the_next(route, call, site, verdict)
+            kept = [t for t in tensors_in(result) if t.dtype in self.policy.gaps and is_resident(self.policy, t)]
+            for tensor in kept:
+                self._keep(self.policy, tensor)
+        if verdict.action != "store" or not thread.applying:  # a remedy's own views and buffers are no news
+            dtype = kept[0].dtype if kept else None
+            self.recorder.record(call.op.name, verdict.entry, verdict.action, verdict.detail, trip.bytes_moved, dtype)
+        return result
+
+    def _forbids(self, call: Call, verdict: Verdict) -> bool:
+        if not self.options.strict:
+            return False
+        names = {verdict.entry.id.lower(), *keys_of(call.op.qualified_name)}
+        return not any(plain(name) in names or op_key(name) in names for name in self.options.allow)
+
+    def _remedy(self, route: Route, call: Call, site: Site, verdict: Verdict, trip: Trip) -> Any:
+        applying = thread.applying
+        try:
+            if verdict.action in ON_DEVICE:
+                thread.applying = applying | {verdict.entry.id}
+                outcome: Any = partial(ON_DEVICE[verdict.action], call, verdict.entry)
+            else:
+                thread.moving_bytes = True
+                outcome = _on_host(route, call, site, verdict, trip)
+                thread.moving_bytes = False
+            if not isinstance(outcome, partial):
+                return outcome
+            with site.guarding():
+                return outcome()
+        finally:
+            thread.applying, thread.moving_bytes = applying, False
+
+    def _try_the_next(self, route: Route, call: Call, site: Site, declined: Verdict) -> Any:
+        """Another rule may serve the call. Failing that it takes the CPU, since the device is known to be wrong."""
+        applying = thread.applying
+        try:
+            thread.applying = applying | {declined.entry.id}
+            if (verdict := self.judge(route, call)) is None and declined.action == "empty":
+                return site.native(call)
+            if verdict is None or verdict == declined:
+                verdict = declined._replace(action="cpu")
+            return self._apply(route, call, site, verdict)
+        finally:
+            thread.applying = applying
+
+
+def _on_host(route: Route, call: Call, site: Site, verdict: Verdict, trip: Trip) -> Any:
+    if verdict.action == "empty":
+        return short_circuit(call, trip)
+    if verdict.action == "cpu":
+        return run_on_cpu(call, trip)
+    if route.plan.role is Role.RETYPING:
+        return site.native(call)
+    return store.allocate(call) if route.plan.role is Role.ALLOCATION else store.copy(call, trip)
+
+
+def _stop(call: Call, verdict: Verdict) -> GuardError:
+    entry = verdict.entry
+    lift = f'pass ignore=["{entry.id}"] to let the device try'
+    if verdict.action == "oversize":
+        return OversizeError(
+            f"{call} is too large for the device. {verdict.detail} {entry.reason} "
+            f"Reshape the tensor, work on it in chunks or on the CPU, or {lift}."
+        )
+    if verdict.action == "reject":
+        return GuardError(f"{call} is rejected by rule {entry.id}: {entry.reason} Avoid this call, or {lift}.")
+    why = f"{entry.reason} {verdict.detail}".strip()
+    return GuardError(
+        f"{call} would run on the CPU, which strict mode forbids. Rule {entry.id}: {why} "
+        f"Avoid this call, turn strict off, or {lift}."
+    )

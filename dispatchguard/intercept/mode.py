@@ -1,0 +1,139 @@
+"""The dispatch mode behind `guard()`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from dispatchguard._torch import modes
+from dispatchguard._torch.modes import mode_depth, never_compiled, pop_mode, push_mode, set_key_excluded
+from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, OpOverload, operator_of
+from dispatchguard.intercept.engine import Engine
+from dispatchguard.intercept.route import Route
+from dispatchguard.policy.call import Call, with_wrapped_numbers
+from dispatchguard.policy.decide import involves_device
+from dispatchguard.policy.insides import is_shallow
+from dispatchguard.policy.roles import Role
+
+_CONJUGATE, _NEGATIVE, _ZERO_TENSOR = modes.LAZY_BITS
+_RESTORABLE = modes.AUTOCAST | modes.VERSION_COUNTING
+
+
+class _Thread(threading.local):
+    enclosing_keys: Any = None  # which of _RESTORABLE are on inside the op that is being opened, if one is
+
+
+_thread = _Thread()
+
+
+class GuardMode(modes.QuietMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.serve(engine)
+
+    def serve(self, engine: Engine) -> None:
+        self.engine = engine
+        # By the overload's id: its route (None if unguarded), how to call it, and whether that is all it takes.
+        self._table: dict[int, tuple[Any, Callable[..., Any], bool]] = {}
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            route, run, is_direct = self._table[id(func)]
+        except KeyError:
+            if not isinstance(func, OpOverload):
+                return self._higher_order(func, args, kwargs)
+            route, run, is_direct = self._learn(func)
+        if route is None:
+            return run(*args, **kwargs)
+        # This mode is the lowest of the user's, so what remains is a fake, functional or proxy mode: nothing will run.
+        if mode_depth():
+            return Call(route.plan.op, args, kwargs).run()
+        if types:
+            return NotImplemented  # the subclass unwraps itself with this mode on
+        # A handler starts with these off, and kernels that make conjugate views inside would go wrong.
+        set_key_excluded(_CONJUGATE, False)
+        set_key_excluded(_NEGATIVE, False)
+        set_key_excluded(_ZERO_TENSOR, False)
+        if not route.clears(args, kwargs):
+            return self.engine.handle(route, Call(route.plan.op, args, kwargs), self)
+        route.cleared += 1
+        try:
+            return run(*args, **kwargs) if is_direct else self.native(Call(route.plan.op, args, kwargs))
+        except Exception as error:
+            return self.engine.rescue(route, Call(route.plan.op, args, kwargs), self, error)
+
+    def _learn(self, func: Any) -> tuple[Route | None, Callable[..., Any], bool]:
+        op = operator_of(func)
+        route = self.engine.route(op)
+        role = route.plan.role
+        is_opened = role in (Role.COMPOSITE, Role.DECOMPOSED) and not is_shallow(self.engine.policy, op)
+        entry = None if role is Role.UNGUARDED else route, op.run, not is_opened and not op.writes_lists
+        self._table[id(func)] = entry
+        return entry
+
+    def native(self, call: Call) -> Any:
+        role = self.engine.route(call.op).plan.role
+        if role in (Role.COMPOSITE, Role.DECOMPOSED) and self._runs_composite_kernel(call):
+            return self.opened(call, IMPLICIT if role is Role.DECOMPOSED else None)
+        if role is not Role.DECOMPOSED and not call.op.writes_lists:
+            return call.run()
+        with modes.keys_allowed(_keys_inside(call, role is Role.DECOMPOSED)):
+            return call.run()
+
+    def _runs_composite_kernel(self, call: Call) -> bool:
+        for _, tensor in call.tensors:
+            if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+                return False  # such tensors have kernels of their own
+        return involves_device(self.engine.policy, call)
+
+    def opened(self, call: Call, key: str | None = None) -> Any:
+        op = call.op
+        keys = _keys_inside(call, key == IMPLICIT)
+        with modes.keys_allowed(keys), self.guarding(keys):
+            key = key or (EXPLICIT if op.has_kernel(EXPLICIT) else STRUCTURED)
+            return op.run_kernel(key, with_wrapped_numbers(op, call.args), call.kwargs)
+
+    @contextmanager
+    def guarding(self, keys: Any = modes.NO_KEYS) -> Iterator[None]:
+        outer, depth = _thread.enclosing_keys, mode_depth()
+        try:
+            _thread.enclosing_keys = keys
+            push_mode(self)
+            yield
+        finally:
+            _thread.enclosing_keys = outer
+            if mode_depth() > depth:
+                pop_mode()
+
+    def _higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Such an op insists on an empty mode stack, so the guard goes inside the functions that it is given."""
+        import wrapt
+
+        def guarded(function: Callable[..., Any], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            with self.guarding(None):
+                return function(*args, **kwargs)
+
+        def wrap(value: Any) -> Any:
+            is_function = callable(value) and not isinstance(value, OpOverload | modes.HigherOrderOperator | type)
+            return wrapt.FunctionWrapper(value, guarded) if is_function else value
+
+        return func(*(args if mode_depth() else map(wrap, args)), **kwargs)
+
+
+def _keys_inside(call: Call, decomposes: bool) -> Any:
+    """A handler starts with autocast and version counting off. Which would be on inside this op, but for the mode?"""
+    op = call.op
+    if not decomposes:
+        # A list op leaves it to the ops inside to bump its members' versions.
+        return modes.VERSION_COUNTING if op.writes_lists else modes.NO_KEYS
+    # Only under inference_mode, or inside another op, does such an op arrive whole.
+    keys = _thread.enclosing_keys
+    return (modes.allowed_by_caller(_RESTORABLE) if keys is None else keys) - modes.keys_with_kernels(op)

@@ -1,0 +1,35 @@
+"""What one guard keeps about one overload."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from dispatchguard.policy.call import Call
+from dispatchguard.policy.decide import Verdict
+from dispatchguard.policy.policy import Plan
+from dispatchguard.policy.screen import Screen
+
+
+class Route:
+    __slots__ = ("cleared", "clears", "plan", "refused")
+
+    def __init__(self, plan: Plan, clears: Screen) -> None:
+        self.plan = plan
+        self.clears = clears
+        self.cleared = 0  # calls that ran untouched
+        self.refused: dict[Hashable, Verdict] = {}
+
+
+class Site(Protocol):
+    """Where a call was met, which settles how it goes on."""
+
+    def native(self, call: Call) -> Any:
+        """Runs the call as it would have run without this guard."""
+
+    def opened(self, call: Call) -> Any:
+        """Runs the op's composite kernel, with the ops inside it guarded."""
+
+    def guarding(self) -> AbstractContextManager[Any]:
+        """A context in which the ops that a remedy issues are guarded in turn."""
