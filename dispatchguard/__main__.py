@@ -1,0 +1,5 @@
+import sys
+
+from dispatchguard.cli import main
+
+sys.exit(main())

@@ -1,0 +1,71 @@
+"""Run a Python program under the guard, and print the report to stderr."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import dispatchguard
+from dispatchguard import settings
+from dispatchguard.cli.options import add_device_option, add_rule_options, device_or_simulator
+from dispatchguard.errors import GuardError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (script.py | -m module) [arguments ...]"
+    parser.add_argument("--simulate", action="store_true", help="use the simulator if there is no mps device")
+    parser.add_argument("--strict", action="store_true", default=None, help="raise where the CPU would be used")
+    parser.add_argument("--verify", action="store_true", default=None, help="check the device's answers")
+    add_rule_options(parser)
+    add_device_option(parser)
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
+
+
+def main(arguments: argparse.Namespace) -> Callable[[], int]:
+    is_module = arguments.module is not None
+    # After `-m module`, argparse hands `--` and what follows it to the positional argument.
+    command = (arguments.module or []) + arguments.script
+    if command[:1] == ["--"]:
+        del command[0]
+    if not command:
+        raise GuardError("name a script, or a module after -m")
+    if not is_module and not Path(command[0]).exists():
+        raise GuardError(f"there is no file {command[0]}")
+    sys.path.insert(0, os.getcwd() if is_module else str(Path(command[0]).resolve().parent))
+    if is_module and importlib.util.find_spec(command[0].partition(".")[0]) is None:
+        raise GuardError(f"there is no module {command[0]}")
+
+    if arguments.simulate:
+        device_or_simulator(arguments.device)
+    options = settings.resolve(arguments.rules, arguments.ignore, arguments.strict, arguments.verify)
+    guard = dispatchguard.enable(arguments.device, *options)
+    if guard.engine() is None:
+        print(f"dispatchguard: there is no {arguments.device} device to guard; try --simulate", file=sys.stderr)
+    elif arguments.device == "mps":
+        settings.export(options)
+    # At exit, when the program's other threads have ended too.
+    atexit.register(_print_report, guard, os.getpid())
+    return partial(_run, command, is_module)
+
+
+def _print_report(guard: dispatchguard.Guard, pid: int) -> None:
+    if os.getpid() == pid:
+        sys.stdout.flush()
+        print(guard.report, file=sys.stderr)
+
+
+def _run(command: list[str], is_module: bool) -> int:
+    sys.argv = command
+    if is_module:
+        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(command[0], run_name="__main__")
+    return 0

@@ -1,0 +1,73 @@
+import gc
+import os
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import settings
+
+import dispatchguard
+from dispatchguard import simulator
+
+pytest_plugins = ["pytester"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def device(mps_device):
+    """The real `mps` device or the stand-in where there is one, else the simulator."""
+    return mps_device.type
+
+
+@pytest.fixture(scope="session")
+def ledger(device):
+    """`jobs`, `copied_bytes`, `allocated_bytes` and `break_op` of a device that can be watched."""
+    return simulator if simulator.is_installed() else pytest.importorskip("standin_mps")
+
+
+def _trust_ids():
+    from dispatchguard.policy.loading import load
+
+    return [trust.id for trust in load("mps").pack.trust]
+
+
+@contextmanager
+def enabled(**options):
+    # In this setting the stand-in aborts even in kernels that Metal's return early from.
+    if os.environ.get("STANDIN_MPS") == "abort" and "device" not in options:
+        options["ignore"] = [*options.get("ignore", ()), *_trust_ids()]
+    try:
+        yield dispatchguard.enable(**options)
+    finally:
+        dispatchguard.disable()
+
+
+@pytest.fixture(params=["mode", "hooks"])
+def protect(request, device):
+    """`with protect(**options) as guard:` runs the test once under each interceptor."""
+    return dispatchguard.guard if request.param == "mode" else enabled
+
+
+@pytest.fixture
+def hooks(device):
+    return enabled
+
+
+@pytest.fixture
+def no_keeper(device):
+    """Frees the float64 tensors of earlier tests, whose hooks would still be in."""
+    gc.collect()
+    dispatchguard.disable()
+
+
+@pytest.fixture
+def rule_file(tmp_path):
+    """Writes a one-rule pack from the rule's keys, given as TOML lines, and returns its path."""
+
+    def write(*lines, id="test-rule"):
+        path = tmp_path / f"{id}.toml"
+        path.write_text("\n".join(["[[rule]]", f'id = "{id}"', 'reason = "Because."', *lines, ""]))
+        return path
+
+    return write
