@@ -31,7 +31,7 @@ def upcast(call: Call, entry: Entry) -> Any:
     if call.op.packet in TRANSFERS:
         return convert_by_bits(call)
     name = call.op.packet.removeprefix("aten.").removesuffix("_")
-    data = [tensor for argument, tensor in call.tensors if argument.name not in SELECTORS and not argument.is_out]
+    data = [tensor for argument, tensor in call.tensors if _is_data(argument, tensor) and not argument.is_out]
     asked = {key: call[key] for key, argument in call.op.arguments.items() if "ScalarType" in argument.type}
     present = {tensor.dtype for tensor in data} | set(asked.values())
     named = set(map(parse_dtype, getattr(entry, "dtypes", ())))
@@ -54,7 +54,7 @@ def upcast(call: Call, entry: Entry) -> Any:
             changes.update({key: call[key].to(usual) for key in ("self", "other")})
 
     def widen(argument: Argument, tensor: Tensor) -> Tensor:
-        return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in narrow and argument.name not in SELECTORS else tensor
+        return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in narrow and _is_data(argument, tensor) else tensor
 
     def cast_back(position: int, result: Tensor) -> Tensor:
         # A norm with float32 parameters returns its input's dtype first, and the parameters' after that.
@@ -67,6 +67,10 @@ def upcast(call: Call, entry: Entry) -> Any:
         return result.to(wanted.to_real()) if result.dtype == wide.to_real() else result
 
     return run_on_stand_ins(call.replace(**changes), widen, Tensor.copy_, cast_back)
+
+
+def _is_data(argument: Argument, tensor: Tensor) -> bool:
+    return argument.name not in SELECTORS or tensor.is_floating_point()  # the `target` of mse_loss selects nothing
 
 
 def _promoted(tensors: list[Tensor]) -> torch.dtype:
