@@ -12,11 +12,15 @@ from typing import Any
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.model import Entry
 from dispatchguard.remedies.contiguous import contiguous
+from dispatchguard.remedies.decompose import decompose
 from dispatchguard.remedies.reinterpret import reinterpret
+from dispatchguard.remedies.splitting import chunk
 from dispatchguard.remedies.upcast import upcast
 
 ON_DEVICE: dict[str, Callable[[Call, Entry], Any]] = {
     "upcast": upcast,
     "reinterpret": reinterpret,
     "contiguous": contiguous,
+    "chunk": chunk,
+    "decompose": decompose,
 }

@@ -1,0 +1,57 @@
+"""The `chunk` action: runs an op in pieces that are small enough for the device."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatchguard.policy.call import Call
+from dispatchguard.policy.model import Entry
+from dispatchguard.policy.predicates import span
+from dispatchguard.policy.shapes import result_shape, shape_function
+from dispatchguard.remedies.attention import attention_in_pieces
+from dispatchguard.remedies.convolutions import convolution_backward_in_pieces, convolution_in_pieces
+from dispatchguard.remedies.pieces import Recipe, apply, filled, fitting, stretches
+from dispatchguard.remedies.products import product_in_pieces
+
+
+def chunk(call: Call, entry: Entry) -> Any:
+    return apply(_RECIPES, call)
+
+
+def _cat(call: Call) -> Any:
+    shape, dim = result_shape(call, shape_function(call.op)), call["dim"]
+    parts = [tensor for tensor in call["tensors"] if tensor.shape != (0,)]
+    # A copy would broadcast where cat raises.
+    if shape is None or len({(part.dim(), part.movedim(dim, 0).shape[1:], part.device) for part in parts}) != 1:
+        return NotImplemented
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in call["tensors"]))
+    return filled(parts[0].new_empty(shape, dtype=dtype), dim, parts)
+
+
+def _copy(call: Call) -> Tensor:
+    _copy_in_pieces(call["self"], call["src"].expand_as(call["self"]))
+    return call["self"]
+
+
+def _copy_in_pieces(target: Tensor, source: Tensor) -> None:
+    widest = max(target, source, key=span)
+    if fitting(1, span(widest)):
+        target.copy_(source)
+        return
+    dim = max(range(widest.dim()), key=lambda dim: (widest.shape[dim] - 1) * widest.stride(dim))
+    for stretch in stretches(widest.shape[dim], fitting(widest.shape[dim], span(widest))):
+        _copy_in_pieces(target.narrow(dim, *stretch), source.narrow(dim, *stretch))
+
+
+_RECIPES: dict[str, Recipe] = {
+    "aten.cat": _cat,
+    "aten.copy": _copy,
+    "aten._scaled_dot_product_attention_math_for_mps": attention_in_pieces,
+    "aten.convolution": convolution_in_pieces,
+    "aten.convolution_backward": convolution_backward_in_pieces,
+    **{f"aten.{name}": product_in_pieces for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm")},
+}
