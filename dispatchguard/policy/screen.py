@@ -51,6 +51,12 @@ def _size_floor(rule: Rule) -> int:
     return max(map(_fewest_elements, (rule.operand, *rule.when.values())))
 
 
+def _shortest_dim(test: Any) -> int:
+    """A tensor with no dimension above this cannot pass the test; 0 where the test does not say."""
+    sizes = [test.longest_dim, *(test.size or {}).values()] if isinstance(test, Test) else []
+    return max((int(size.above or 0) for size in sizes if isinstance(size, Test)), default=0)
+
+
 @lru_cache(maxsize=8192)
 def screen_for(policy: Policy, plan: Plan) -> Screen:
     op = plan.op
@@ -60,6 +66,11 @@ def screen_for(policy: Policy, plan: Plan) -> Screen:
     max_rank = min((limit.max_rank for limit in policy.limits if limit.max_rank is not None), default=_UNLIMITED)
     watched = set(policy.gaps)
     suspicions: list[Predicate] = []
+    # Rules that need a sign in some operand are not even tried without one: a dtype, a long dimension or the CPU.
+    on_sign: list[Predicate] = []
+    sign_dtypes: set[torch.dtype] = set()
+    sign_dim, sign_cpu = _UNLIMITED, False
+    shows_signs = all("List" not in a.type and not a.keyword_only for a in op.tensor_arguments)
 
     for rule, matches in plan.rules:
         # Sizes and dtypes that are rare in a healthy model fold into the loop below, which runs anyway.
@@ -68,9 +79,21 @@ def screen_for(policy: Policy, plan: Plan) -> Screen:
             most = min(most, floor)
         elif dtypes and dtypes.isdisjoint({torch.float32, torch.float16, torch.bfloat16, torch.int64}):
             watched |= dtypes
+        elif sized_result(op) and _fewest_elements(rule.result) >= element_limit(policy):
+            continue  # the look at the result, below, stops such a call
+        elif shows_signs and rule.operand is not None and rule.operand.on_cpu:
+            sign_cpu = True
+            on_sign.append(matches)
+        elif shows_signs and (longest := max(map(_shortest_dim, (rule.operand, *rule.when.values())))):
+            sign_dim = min(sign_dim, longest)
+            on_sign.append(matches)
+        elif shows_signs and dtypes and torch.float32 not in dtypes and "dtype" not in op.arguments:
+            sign_dtypes |= dtypes
+            on_sign.append(matches)
         else:
             suspicions.append(matches)
     suspicions += _suspicions_of_result(policy, plan, max_rank)
+    every_suspicion = suspicions + on_sign
 
     def clears_value(value: Any) -> bool:
         kind = type(value)
@@ -91,14 +114,20 @@ def screen_for(policy: Policy, plan: Plan) -> Screen:
     default_dtype = torch.get_default_dtype
 
     def screen(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        count = len(args)
+        count, checks = len(args), suspicions
         for position in positions:
             if position >= count:
                 break
             value = args[position]
             if type(value) in _PLAIN:  # the first case of clears_value, inlined: this runs for every op
-                if not 0 < value.numel() <= most or value.dim() > max_rank or value.dtype in watched:
+                if not 0 < (elements := value.numel()) <= most or value.dim() > max_rank or value.dtype in watched:
                     return False
+                if on_sign and (
+                    (sign_cpu and value.is_cpu)
+                    or (sign_dtypes and value.dtype in sign_dtypes)
+                    or (elements > sign_dim and max(value.shape) > sign_dim)
+                ):
+                    checks = every_suspicion
             elif not clears_value(value):
                 return False
         if kwargs:
@@ -107,9 +136,9 @@ def screen_for(policy: Policy, plan: Plan) -> Screen:
                     return False
         if uses_default_dtype and default_dtype() in watched:
             return False
-        if suspicions:
+        if checks:
             call = Call(op, args, kwargs)
-            for suspects in suspicions:
+            for suspects in checks:
                 if suspects(call):
                     return False
         return True
