@@ -17,6 +17,7 @@ from dispatchguard.policy.names import Catalogue, op_key
 from dispatchguard.policy.policy import policy_for
 from dispatchguard.policy.predicates import span
 from dispatchguard.policy.reference import reference
+from dispatchguard.policy.screen import screen_for
 from dispatchguard.policy.target import Target
 from dispatchguard.remedies.twins import TWINS
 
@@ -60,6 +61,8 @@ def test_rule_decides_its_example_and_not_its_near_miss(name, rule):
 
     assert deciding_id(rule.example) == rule.id
     assert deciding_id(rule.near_miss) != rule.id
+    call = example_call(rule.example)
+    assert not screen_for(policy, policy.plan(call.op))(call.args, call.kwargs)
 
 
 def test_reference_is_current():
