@@ -1,0 +1,187 @@
+"""For ops with more than one right answer: what every right answer has in common.
+
+Each function takes the call, with its tensors on the CPU, and the op's outputs, and returns what must agree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatchguard.policy.call import Call
+
+Invariant = Callable[[Call, list[Any]], list[Any]]
+_INVARIANTS: dict[str, Invariant] = {}
+
+
+def invariant_of(call: Call) -> Invariant | None:
+    return _INVARIANTS.get(call.op.packet.removeprefix("aten.").strip("_"))
+
+
+def _of(names: str) -> Callable[[Invariant], Invariant]:
+    def register(invariant: Invariant) -> Invariant:
+        _INVARIANTS.update(dict.fromkeys(names.split(), invariant))
+        return invariant
+
+    return register
+
+
+def _first(count: int, call: Call, outputs: list[Any]) -> list[Any]:
+    return outputs[:count]
+
+
+# The other outputs are notes for the backward op, in a form that each device chooses for itself.
+_of(
+    "ctc_loss embedding_bag embedding_bag_forward_only log_sigmoid_forward nll_loss_forward nll_loss2d_forward "
+    "multilabel_margin_loss_forward native_layer_norm native_group_norm weight_norm_interface fused_rms_norm "
+    "scaled_dot_product_attention_math_for_mps linalg_det linalg_solve_ex linalg_lstsq"
+)(partial(_first, 1))
+_of("linalg_slogdet")(partial(_first, 2))
+_of("lstm_mps")(partial(_first, 3))
+
+
+@_of("native_batch_norm native_batch_norm_legit batch_norm_with_update")
+def _batch_norm(call: Call, outputs: list[Any]) -> list[Any]:
+    return [outputs[0], *outputs[call.op.result_count :]]  # the running statistics follow the results
+
+
+def _picked(source: Tensor, dim: int, indices: Tensor) -> Tensor:
+    source = torch.atleast_1d(source)
+    indices = indices if indices.dim() == source.dim() else indices.unsqueeze(dim)
+    return source.gather(dim, indices)
+
+
+@_of("sort topk kthvalue median nanmedian max min cummax cummin cummax_helper cummin_helper")
+def _values_and_indices(call: Call, outputs: list[Any]) -> list[Any]:
+    if len(outputs) != 2 or call.get("stable"):
+        return outputs
+    found = [outputs[0], _picked(call["self"], call["dim"], outputs[1])]
+    return [values.sort(call["dim"]).values for values in found] if call.get("sorted") is False else found
+
+
+@_of("mode")
+def _mode(call: Call, outputs: list[Any]) -> list[Any]:
+    source, dim = torch.atleast_1d(call["self"]), call["dim"]
+    picked = _picked(source, dim, outputs[1])
+    return [(source == values.reshape(picked.shape)).sum(dim) for values in (outputs[0], picked)]
+
+
+@_of("argmax argmin")
+def _extreme(call: Call, outputs: list[Any]) -> list[Any]:
+    if call["dim"] is None:
+        return [call["self"].flatten()[outputs[0]]]
+    return [_picked(call["self"], call["dim"], outputs[0])]
+
+
+@_of(
+    "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d "
+    "fractional_max_pool2d fractional_max_pool3d"
+)
+def _pooled(call: Call, outputs: list[Any]) -> list[Any]:
+    plane = -3 if "3d" in call.op.packet else -2
+    return [outputs[0], _picked(call["self"].flatten(plane), -1, outputs[1].flatten(plane))]
+
+
+@_of("unique unique2 unique_dim unique_consecutive unique_dim_consecutive")
+def _unique(call: Call, outputs: list[Any]) -> list[Any]:
+    # What was not asked for may or may not be filled in.
+    asked = [outputs[at] for at, name in ((1, "return_inverse"), (2, "return_counts")) if call.get(name)]
+    if call.get("sorted") is False and call.get("dim") is None:
+        return [outputs[0].sort().values, *([outputs[0][outputs[1]]] if call["return_inverse"] else [])]
+    return [outputs[0], *asked]
+
+
+@_of("linalg_svd")
+def _svd(call: Call, outputs: list[Any]) -> list[Any]:
+    left, values, right = outputs
+    if not call["compute_uv"]:
+        return [values]
+    rank = values.shape[-1]
+    return [values, left[..., :rank] * values.unsqueeze(-2) @ right[..., :rank, :]]
+
+
+@_of("linalg_eigh")
+def _eigh(call: Call, outputs: list[Any]) -> list[Any]:
+    values, vectors = outputs
+    return [values, vectors * values.unsqueeze(-2) @ vectors.mH] if call["compute_v"] else [values]
+
+
+@_of("linalg_eig linalg_eigvals")
+def _eig(call: Call, outputs: list[Any]) -> list[Any]:
+    values, *vectors = outputs
+    spectrum = torch.complex(values.real.sort().values, values.imag.sort().values)
+    return [spectrum, *(each * values.unsqueeze(-2) @ each.pinverse() for each in vectors)]
+
+
+@_of("linalg_qr")
+def _qr(call: Call, outputs: list[Any]) -> list[Any]:
+    orthogonal, upper = outputs
+    return [upper.mH @ upper, *([] if call["mode"] == "r" else [orthogonal @ upper])]
+
+
+@_of("geqrf")
+def _reflectors(call: Call, outputs: list[Any]) -> list[Any]:
+    packed, scales = outputs
+    rank = scales.shape[-1]
+    return [torch.linalg.householder_product(packed[..., :rank], scales) @ packed[..., :rank, :].triu()]
+
+
+@_of("linalg_lu linalg_lu_factor_ex")
+def _lu(call: Call, outputs: list[Any]) -> list[Any]:
+    permutation, lower, upper = torch.lu_unpack(*outputs[:2]) if "factor" in call.op.packet else outputs
+    return [permutation @ lower @ upper if permutation.numel() else lower @ upper]
+
+
+@_of("linalg_ldl_factor_ex")
+def _ldl(call: Call, outputs: list[Any]) -> list[Any]:
+    packed, pivots, _ = outputs
+    identity = torch.eye(packed.shape[-1], dtype=packed.dtype, device="cpu").expand_as(packed)
+    return [torch.linalg.ldl_solve(packed, pivots, identity, hermitian=call["hermitian"])]
+
+
+@_of("linalg_cholesky_ex linalg_inv_ex")
+def _where_it_succeeded(call: Call, outputs: list[Any]) -> list[Any]:
+    matrices, failure = outputs
+    return [failure != 0, matrices.masked_fill(failure[..., None, None] != 0, 0)]
+
+
+@_of("to_copy copy")
+def _converted(call: Call, outputs: list[Any]) -> list[Any]:
+    source, (result,) = call.operands[-1], outputs
+    if result.is_floating_point() or result.is_complex() or result.dtype == torch.bool or source.dtype == torch.bool:
+        return outputs
+    if not (source.is_floating_point() or source.is_complex()):
+        return outputs
+    # C++ does not say what becomes of a number that the integer type cannot hold.
+    bounds, numbers = torch.iinfo(result.dtype), source.real.double()
+    return [result.long() * ((numbers >= bounds.min) & (numbers < bounds.max))]
+
+
+def _writes_twice(call: Call) -> bool:
+    name, target = call.op.packet, call["self"]
+    hits = torch.zeros(target.shape, device="cpu")
+    one = hits.new_ones(())
+    if "index_put" in name:
+        hits.index_put_(call["indices"], one, accumulate=True)
+    elif "scatter" in name:
+        hits.scatter_add_(call["dim"], call["index"], one.expand(call["index"].shape))
+    elif "unpool" in name:
+        planes = call["indices"].flatten(-3 if "3d" in name else -2)
+        return bool((planes.sort().values.diff() == 0).any())
+    else:
+        places = call["index"] % target.numel()
+        return places.unique().numel() < places.numel()
+    return bool((hits > 1).any())
+
+
+@_of("index_put index_put_impl unsafe_index_put scatter index_copy put max_unpool2d max_unpool3d")
+def _scattered(call: Call, outputs: list[Any]) -> list[Any]:
+    """Of two writes to one place, either may win."""
+    commutes = call.get("accumulate") or call.get("reduce") or "value" in call.op.arguments
+    if commutes or ((values := call.get("values")) is not None and values.numel() == 1):
+        return outputs
+    return [] if _writes_twice(call) else outputs
