@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from msgspec.structs import asdict
 
 from dispatchguard._torch.operators import Operator
 from dispatchguard.errors import RuleError
+from dispatchguard.policy import vulkan  # noqa: F401 - adds its predicates
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.model import Expected, Rule, Test
 from dispatchguard.policy.names import did_you_mean, parse_dtype, plain
@@ -24,7 +26,7 @@ TENSOR_FACTS: dict[str, Callable[[Any], Any]] = {
     "rank": lambda tensor: len(tensor.shape),
     "elements": lambda tensor: prod(tensor.shape),
     "bytes": lambda tensor: prod(tensor.shape) * tensor.dtype.itemsize,
-    "longest_dim": lambda tensor: max(tensor.shape, default=1),
+    "longest_dim": lambda tensor: reduce(torch.sym_max, tensor.shape or (1,)),
     "offset": lambda tensor: tensor.storage_offset(),
     "contiguous": lambda tensor: tensor.is_contiguous(),
     "on_cpu": lambda tensor: tensor.is_cpu,
@@ -72,7 +74,7 @@ def _compare(holds: Check) -> Check:
     def check(value: Any) -> bool:
         if isinstance(value, list | tuple):
             return any(map(check, value))
-        return isinstance(value, int | float) and holds(value)
+        return isinstance(value, int | float | torch.SymInt) and holds(value)
 
     return check
 

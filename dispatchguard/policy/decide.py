@@ -11,9 +11,10 @@ from torch import Tensor
 
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.model import DtypeGap, Entry, Limit
-from dispatchguard.policy.policy import EMPTY, MISSING, Plan, Policy
+from dispatchguard.policy.policy import EMPTY, MISSING, UNLISTED, Plan, Policy
 from dispatchguard.policy.roles import GATHERS, Role
 from dispatchguard.policy.shapes import Shape, result_shape
+from dispatchguard.policy.traced import misfit
 
 
 class Verdict(NamedTuple):
@@ -28,7 +29,9 @@ def decide(policy: Policy, plan: Plan, call: Call, skip: Collection[str] = ()) -
     if role is Role.UNGUARDED or not involves_device(policy, call):
         return None
     if role is Role.ALLOCATION or role is Role.RETYPING:
-        return Verdict(gap, "reject" if gap.action == "reject" else "store") if (gap := gap_of(policy, call)) else None
+        if gap := gap_of(policy, call):
+            return Verdict(gap, "reject" if gap.action == "reject" else "store")
+        return _unlisted(policy, call)
 
     shape = result_shape(call, plan.shape_of)
     # A composite is judged by the ops inside it; a factory has nothing inside that its arguments do not show.
@@ -51,7 +54,18 @@ def decide(policy: Policy, plan: Plan, call: Call, skip: Collection[str] = ()) -
         return Verdict(gap, _bridge(policy, gap, plan, call, tried=gap.id in skip))
     if role is Role.MISSING and policy.guards_missing and all(t.layout is torch.strided for t in call.operands):
         return Verdict(MISSING, "cpu")
-    return None
+    return _unlisted(policy, call)
+
+
+def _unlisted(policy: Policy, call: Call) -> Verdict | None:
+    """For a target with no dispatch table, whose pack lists its kernels instead."""
+    if not policy.kernels:
+        return None
+    if (kernels := policy.kernels_for(call.op)) is None:
+        return Verdict(UNLISTED, "cpu") if policy.guards_missing else None
+    if kernels.id.lower() in policy.ignore or not (detail := misfit(kernels, call)):
+        return None
+    return Verdict(kernels, "cpu", detail)
 
 
 def is_resident(policy: Policy, tensor: Tensor) -> bool:
@@ -124,8 +138,9 @@ def _oversize(policy: Policy, what: str, shape: Shape) -> Verdict | None:
 def _excess(limit: Limit, shape: Shape) -> str | None:
     if limit.max_rank is not None and len(shape) > limit.max_rank:
         return f"{len(shape)} dimensions; the limit is {limit.max_rank}"
-    if limit.max_dimension is not None and max(shape, default=0) > limit.max_dimension:
-        return f"a dimension of {max(shape)}; the limit is {limit.max_dimension}"
+    for size in shape:  # one by one: `max` would compare symbolic sizes with each other, and tie a graph to the order
+        if limit.max_dimension is not None and size > limit.max_dimension:
+            return f"a dimension of {size}; the limit is {limit.max_dimension}"
     if limit.max_elements is not None and prod(shape) > limit.max_elements:
         return f"{prod(shape)} elements; the limit is {limit.max_elements}"
     return None

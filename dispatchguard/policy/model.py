@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -90,6 +90,13 @@ class Trust(Entry, kw_only=True):
     ops: list[Text]
 
 
+class Kernels(Entry, kw_only=True):
+    ops: Annotated[list[Text], Meta(min_length=1)]
+    dtypes: list[Text] = field(default_factory=list)
+    max_rank: Count | None = None
+    action: ClassVar[str] = "cpu"
+
+
 class Pack(Table):
     format: int = FORMAT
     description: str = ""
@@ -99,6 +106,7 @@ class Pack(Table):
     dtype_gap: list[DtypeGap] = field(default_factory=list)
     refusal: list[Refusal] = field(default_factory=list)
     trust: list[Trust] = field(default_factory=list)
+    kernels: list[Kernels] = field(default_factory=list)
 
     def entries(self) -> list[Entry]:
-        return [*self.limit, *self.rule, *self.dtype_gap, *self.refusal, *self.trust]
+        return [*self.limit, *self.rule, *self.dtype_gap, *self.refusal, *self.trust, *self.kernels]

@@ -12,7 +12,7 @@ from dispatchguard._torch.operators import Operator
 from dispatchguard.errors import RuleError
 from dispatchguard.policy.conditions import compile_rule
 from dispatchguard.policy.loading import LoadedPack, load
-from dispatchguard.policy.model import DtypeGap, Entry, Refusal, Rule
+from dispatchguard.policy.model import DtypeGap, Entry, Kernels, Refusal, Rule
 from dispatchguard.policy.names import did_you_mean, keys_of, op_key, parse_dtype
 from dispatchguard.policy.predicates import Predicate
 from dispatchguard.policy.roles import Role, role_of
@@ -22,6 +22,7 @@ from dispatchguard.settings import Source
 
 EMPTY = Entry(id="empty", reason="An operand or the result has no elements, and Metal can abort on an empty job.")
 MISSING = Entry(id="missing-kernel", reason="This torch release has no kernel for the op on this device.")
+UNLISTED = Entry(id=MISSING.id, reason="The target has no kernel for this op.")
 
 E = TypeVar("E", bound=Entry)
 
@@ -52,6 +53,10 @@ class Policy:
         for gap in self._active(gap for p in packs for gap in p.pack.dtype_gap):
             for name in gap.dtypes:
                 self.gaps.setdefault(parse_dtype(name), gap)
+        self.kernels: dict[str, Kernels] = {}
+        if target.compiled and target.dispatch_key is None:
+            for kernels in (kernels for p in packs for kernels in p.pack.kernels if target.is_covered_by(kernels)):
+                self.kernels = dict.fromkeys(map(op_key, kernels.ops), kernels) | self.kernels
         self.guards_empty = EMPTY.id not in ignore
         self.guards_missing = MISSING.id not in ignore
 
@@ -93,6 +98,10 @@ class Policy:
         for loaded, unloaded in self._unchecked.items():
             if namespace in unloaded:
                 self._unchecked[loaded] = self._check(loaded)
+
+    def kernels_for(self, op: Operator) -> Kernels | None:
+        packet, overload = keys_of(op.qualified_name)
+        return self.kernels.get(overload) or self.kernels.get(packet)
 
     def refusal_for(self, message: str) -> Refusal | None:
         return next((refusal for refusal in self.refusals if any(text in message for text in refusal.messages)), None)

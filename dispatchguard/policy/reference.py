@@ -8,7 +8,7 @@ from typing import Any
 
 from dispatchguard.policy.conditions import keys_given
 from dispatchguard.policy.loading import load, shipped_names
-from dispatchguard.policy.model import DtypeGap, Entry, Limit, Refusal, Rule, Test, Trust
+from dispatchguard.policy.model import DtypeGap, Entry, Kernels, Limit, Refusal, Rule, Test, Trust
 from dispatchguard.policy.predicates import PREDICATES
 
 _HEADER = """# Rule reference
@@ -65,6 +65,9 @@ def _own_columns(entry: Entry) -> dict[str, str]:
             return {"at most": ", ".join(f"{name} {most}" for name, most in bounds.items() if most is not None)}
         case DtypeGap():
             return {"dtypes": ", ".join(entry.dtypes), "action": entry.action}
+        case Kernels():
+            rank = "any" if entry.max_rank is None else f"at most {entry.max_rank}"
+            return {"ops": _code(entry.ops), "dtypes": ", ".join(entry.dtypes) or "any", "rank": rank}
         case Refusal():
             return {"messages": _code(text.strip() for text in entry.messages)}
     assert isinstance(entry, Trust)
@@ -96,6 +99,7 @@ def reference() -> str:
             "Rules": pack.rule,
             "Refusals that are retried on the CPU": pack.refusal,
             "Trusted ops": pack.trust,
+            "Kernels": pack.kernels,
         }
         for title, entries in sections.items():
             if entries:

@@ -190,4 +190,4 @@ def result_shape(call: Call, shape_of: ShapeFunction | None) -> Shape | None:
         shape: Any = shape_of and shape_of(call)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None
-    return None if shape is None or min(shape, default=0) < 0 else shape
+    return None if shape is None or any(size < 0 for size in shape) else shape
