@@ -12,6 +12,7 @@ import torch
 
 from dispatchguard import backend, settings
 from dispatchguard._torch.modes import context_decorator
+from dispatchguard.graphs import switch
 from dispatchguard.intercept import blocks
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.kernels import HookTable, table_for
@@ -52,12 +53,14 @@ class Guard:
     def __enter__(self) -> Guard:
         engine = self.engine()
         if engine is not None:
+            switch.hold(1)
             blocks.enter(engine)
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._engine is not None:
             blocks.leave(self._engine)
+            switch.hold(-1)
 
     def __call__(self, function: F) -> F:
         if not inspect.iscoroutinefunction(function):
@@ -105,6 +108,8 @@ class _Process:
                 table.serve(engine)
             if self._table not in (None, table):
                 self._table.serve(None)
+            if change := (table is not None) - (self._table is not None):
+                switch.hold(change)
             self.guard, self._table = new, table
 
 

@@ -141,5 +141,9 @@ class HookTable:
 _tables: dict[str, HookTable] = {}
 
 
+def all_tables() -> list[HookTable]:
+    return list(_tables.values())
+
+
 def table_for(dispatch_key: str) -> HookTable:
     return _tables.get(dispatch_key) or _tables.setdefault(dispatch_key, HookTable(dispatch_key))

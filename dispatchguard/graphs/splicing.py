@@ -1,0 +1,92 @@
+"""Replaces a node with the trace of a function of its call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from dispatchguard._torch.graphs import Decompositions, operator_behind, trace, tree_leaves
+from dispatchguard.graphs.nodes import arguments_of, value_of
+from dispatchguard.policy.call import Call
+
+# What describes a node's own value and arguments. The rest says where it came from, and passes to its replacements.
+_OWN_META = frozenset({"val", "tensor_meta", "eager_input_vals", "unbacked_bindings", "original_aten"})
+
+
+class _Declined(Exception):
+    pass
+
+
+def inherit(new: Node, old: Node, value: Any) -> Node:
+    new.meta = {key: item for key, item in old.meta.items() if key not in _OWN_META} | {"val": value}
+    return new
+
+
+def traced(
+    node: Node, compute: Callable[[Call], Any], decompositions: Decompositions | None, functional: bool
+) -> torch.fx.Graph | None:
+    """The graph of `compute`, taking the node's inputs and giving a flat list. None if it returns NotImplemented."""
+    op, inputs = operator_behind(node.target), node.all_input_nodes
+    assert op is not None
+
+    def function(*values: Any) -> list[Any]:
+        result = compute(Call(op, *arguments_of(node, dict(zip(inputs, values, strict=True)).__getitem__)))
+        if result is NotImplemented:
+            raise _Declined
+        return [_strided_like(*pair) for pair in zip(tree_leaves(result), tree_leaves(value_of(node)), strict=True)]
+
+    try:
+        return trace(function, list(map(value_of, inputs)), decompositions, functional).graph
+    except _Declined:
+        return None
+
+
+def _strided_like(result: Any, model: Any) -> Any:
+    """Later views were traced for the original's strides."""
+    if not isinstance(result, torch.Tensor) or not isinstance(model, torch.Tensor) or result.dim() != model.dim():
+        return result
+    return in_dim_order(result, model.dim_order())
+
+
+def in_dim_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def splice(node: Node, graph: torch.fx.Graph) -> list[Node]:
+    """Puts a graph from `traced` in the node's place, and returns the new nodes."""
+    placeholders = [each for each in graph.nodes if each.op == "placeholder"]
+    copies = dict(zip(placeholders, node.all_input_nodes, strict=True))
+    added = []
+    with node.graph.inserting_before(node):
+        for each in graph.nodes:
+            if each.op not in ("placeholder", "output"):
+                copy = copies[each] = node.graph.node_copy(each, copies.__getitem__)
+                added.append(inherit(copy, node, value_of(each)))
+    replace(node, [result and copies[result] for result in tree_leaves(graph.output_node().args)])
+    return added
+
+
+def has_constants(graph: torch.fx.Graph) -> bool:
+    return any(node.op == "get_attr" for node in graph.nodes)
+
+
+def replace(node: Node, results: list[Any]) -> None:
+    """`results` has a node, or None, for each of the node's results."""
+    if isinstance(value_of(node), list | tuple):
+        for user in list(node.users):
+            assert user.target is operator.getitem
+            if (result := results[user.args[1]]) is not None or not user.users:  # type: ignore[call-overload, index]
+                user.replace_all_uses_with(result)
+            else:
+                for reader in list(user.users):  # an absent gradient that the graph hands on
+                    reader.args = torch.fx.map_arg(reader.args, lambda each: None if each is user else each)  # noqa: B023
+            node.graph.erase_node(user)
+    elif node.users:
+        node.replace_all_uses_with(results[0])
+    node.graph.erase_node(node)
