@@ -7,14 +7,31 @@ from dispatchguard import autoload
 
 if TYPE_CHECKING:
     from dispatchguard.errors import GuardError, OversizeError, RuleError
+    from dispatchguard.graphs.auditing import OperatorSupport, audit
+    from dispatchguard.graphs.rewriting import rewrite
     from dispatchguard.guards import Guard, disable, enable, guard
     from dispatchguard.report import Event, Report
 
-__all__ = ["Event", "Guard", "GuardError", "OversizeError", "Report", "RuleError", "disable", "enable", "guard"]
+__all__ = [
+    "Event",
+    "Guard",
+    "GuardError",
+    "OperatorSupport",
+    "OversizeError",
+    "Report",
+    "RuleError",
+    "audit",
+    "disable",
+    "enable",
+    "guard",
+    "rewrite",
+]
 
 # Loaded on first use, so that start-up and the pytest plugin do not import torch.
 _HOMES = {
     "errors": ("GuardError", "OversizeError", "RuleError"),
+    "graphs.auditing": ("OperatorSupport", "audit"),
+    "graphs.rewriting": ("rewrite",),
     "guards": ("Guard", "disable", "enable", "guard"),
     "report": ("Event", "Report"),
 }

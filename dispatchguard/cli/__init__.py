@@ -14,7 +14,7 @@ from importlib import import_module
 from dispatchguard.errors import GuardError
 from dispatchguard.report.text import printable
 
-COMMANDS = ("run", "rules", "explain", "doctor")
+COMMANDS = ("run", "rules", "explain", "doctor", "audit")
 USAGE_ERROR = 2
 
 

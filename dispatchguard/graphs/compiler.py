@@ -19,19 +19,18 @@ from dispatchguard._torch.graphs import (
 )
 from dispatchguard.graphs.nodes import call_of, graph_modules, source_line
 from dispatchguard.graphs.opaque import can_keep_out, from_line, keep_out
+from dispatchguard.graphs.sizes import UNDECIDED
 from dispatchguard.graphs.splicing import has_constants, splice, traced
 from dispatchguard.graphs.switch import active_engine
 from dispatchguard.intercept.patches import Args, Kwargs
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.decide import Verdict, decide, gap_of
-from dispatchguard.policy.model import Entry, Rule
+from dispatchguard.policy.model import Rule
 from dispatchguard.policy.policy import Policy
 from dispatchguard.remedies.on_device import ON_DEVICE
 from dispatchguard.report.events import Location
 
 log = logging.getLogger("dispatchguard")
-
-_UNDECIDED = Verdict(Entry(id="undecided", reason="A size depends on data."), "cpu")
 
 
 class _Applied(NamedTuple):
@@ -80,7 +79,7 @@ class Compilation:
             verdicts = (decide(policy, policy.plan(call.op), call) for policy in self._kept if gap_of(policy, call))
             return next(filter(None, verdicts), None)
         except GuardOnDataDependentSymNode:
-            return _UNDECIDED
+            return UNDECIDED
 
     def _unless_hazardous(self, overload: Any, decompose: Callable[..., Any]) -> Callable[..., Any]:
         """Rules name the op as the user called it, so it must reach the pass whole."""
@@ -123,7 +122,7 @@ class Compilation:
             for added in splice(node, graph):
                 self._guard_node(added, writes, applying | {entry.id})
         elif can_keep_out(node, call):
-            keep_out(node, call, verdict is _UNDECIDED or (isinstance(entry, Rule) and entry.scope == "compiled"))
+            keep_out(node, call, verdict is UNDECIDED or (isinstance(entry, Rule) and entry.scope == "compiled"))
         else:
             return False
         return True

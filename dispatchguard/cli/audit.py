@@ -1,0 +1,32 @@
+"""List what a target cannot run in an exported program."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+
+from dispatchguard.cli.options import add_rule_options
+
+UNSUPPORTED = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", help="a .pt2 file from torch.export.save; loading one can run code, as pickle does")
+    parser.add_argument("--target", required=True, help="executorch-metal or executorch-vulkan")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    add_rule_options(parser)
+    parser.epilog = "Exits with 0 if every node is supported, 1 if some node is not, and 2 on an error."
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from dispatchguard.graphs import programs
+    from dispatchguard.graphs.auditing import audit
+    from dispatchguard.graphs.targets import ExportTarget
+
+    options = {"rules": arguments.rules or (), "ignore": arguments.ignore or ()}
+    ExportTarget(arguments.target, **options)  # a mistake here should not wait for gigabytes to load
+    logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback for each format that it tries
+    report = audit(programs.load(arguments.program), target=arguments.target, **options)
+    print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    return UNSUPPORTED if report.events else 0
