@@ -25,6 +25,12 @@ from dispatchguard.settings import Source
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _verifying_engine() -> type[Engine]:
+    from dispatchguard.intercept.verify import VerifyingEngine  # a guard without verify never imports it
+
+    return VerifyingEngine
+
+
 class Guard:
     """A set of options and the report of what was done under them. It can be entered any number of times."""
 
@@ -45,7 +51,8 @@ class Guard:
             if self._policy.target != local_target(backend_named(self._device)):  # the simulator has come since
                 self._policy = self._current_policy()
             if key := self._policy.target.dispatch_key:
-                self._engine = Engine(self._policy, self._recorder, table_for(key).keep, self._options)
+                kind = _verifying_engine() if self._options.verify else Engine
+                self._engine = kind(self._policy, self._recorder, table_for(key).keep, self._options)
                 for report in self._recorder.reports:
                     report.device_jobs = self._engine.device_jobs
         return self._engine

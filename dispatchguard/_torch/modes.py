@@ -24,10 +24,6 @@ push_mode = private("_C._push_on_torch_dispatch_stack")
 _pop = private("_C._pop_torch_dispatch_stack")
 lifts_only_cpu_tensors = private("_C._only_lift_cpu_tensors")
 lift_only_cpu_tensors = private("_C._set_only_lift_cpu_tensors")
-_stash = private("_C._stash_obj_in_tls")
-_unstash = private("_C._remove_obj_from_tls")
-_is_stashed = private("_C._is_key_in_tls")
-_stashed = private("_C._get_obj_in_tls")
 _included_keys = private("_C._dispatch_tls_local_include_set")
 _excluded_keys = private("_C._dispatch_tls_local_exclude_set")
 _ForceKeys = private("_C._ForceDispatchKeyGuard")
@@ -106,18 +102,6 @@ def modes_lifted() -> Iterator[list[Any]]:
     finally:
         for mode in modes:
             push_mode(mode)
-
-
-def set_inherited(key: str, value: object | None) -> None:
-    """Sets a thread-local value that, unlike Python's own, follows a backward pass to the autograd thread."""
-    if value is not None:
-        _stash(key, value)
-    elif _is_stashed(key):
-        _unstash(key)
-
-
-def get_inherited(key: str) -> Any:
-    return _stashed(key) if _is_stashed(key) else None
 
 
 def is_in_backward() -> bool:

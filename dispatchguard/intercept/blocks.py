@@ -3,54 +3,73 @@
 from __future__ import annotations
 
 import atexit
+import sys
+import threading
+from types import FrameType
 
 from dispatchguard._torch import modes
 from dispatchguard.errors import GuardError
+from dispatchguard.intercept.ctc import accept_cpu_lengths
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.mode import GuardMode
 
-_KEY = "dispatchguard"
+_HANDLER = GuardMode.__torch_dispatch__.__code__
 
 
-class _Blocks:
-    def __init__(self, engine: Engine) -> None:
-        self.engines = [engine]
-        self.mode = GuardMode(engine)
-        self.lifted_only_cpu_tensors = modes.lifts_only_cpu_tensors()
+class _Thread(threading.local):
+    mode: GuardMode | None = None
+    lifted_only_cpu_tensors = False
+
+
+_thread = _Thread()
+
+
+def _current_mode() -> GuardMode | None:
+    if _thread.mode is not None or not modes.is_in_backward():
+        return _thread.mode
+    # The autograd thread inherits the mode stack, but not Python's thread-locals. While it handles an op, a mode is
+    # off the stack, and only its frame shows it.
+    for mode in map(modes.mode_at, range(modes.mode_depth())):
+        if isinstance(mode, GuardMode):
+            return mode
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _HANDLER:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
 
 
 def innermost() -> Engine | None:
     """Also on the autograd thread, during a backward pass that began in a block."""
-    blocks = modes.get_inherited(_KEY)
-    return blocks and blocks.mode.engine
+    mode = _current_mode()
+    return None if mode is None else mode.engine
 
 
 def enter(engine: Engine) -> None:
-    if blocks := modes.get_inherited(_KEY):
-        blocks.engines.append(engine)
-        blocks.mode.serve(engine)
+    if (mode := _current_mode()) is not None:
+        mode.serve([*mode.engines, engine])
         return
-    blocks = _Blocks(engine)
-    modes.set_inherited(_KEY, blocks)
+    accept_cpu_lengths(innermost)
+    _thread.mode = GuardMode(engine)
+    _thread.lifted_only_cpu_tensors = modes.lifts_only_cpu_tensors()
     modes.lift_only_cpu_tensors(True)  # or no mode sees the move in torch.tensor(data, device=...)
     # At the bottom, nearest the device: other modes see the user's ops and not ours, and their own ops are guarded.
     with modes.modes_lifted() as stack:
-        stack.insert(0, blocks.mode)
+        stack.insert(0, _thread.mode)
 
 
 def leave(engine: Engine) -> None:
     """Removes by identity, since generators and coroutines leave their blocks in any order."""
-    blocks = modes.get_inherited(_KEY)
-    if not blocks or engine not in blocks.engines:
+    if (mode := _current_mode()) is None or engine not in mode.engines:
         raise GuardError("A guard must be left on the thread that entered it. To cover many threads, use enable().")
-    del blocks.engines[-1 - blocks.engines[::-1].index(engine)]
-    if blocks.engines:
-        blocks.mode.serve(blocks.engines[-1])
+    engines = mode.engines[::-1]
+    engines.remove(engine)
+    if engines:
+        mode.serve(engines[::-1])
         return
     with modes.modes_lifted() as stack:
-        stack[:] = [mode for mode in stack if mode is not blocks.mode]
-    modes.lift_only_cpu_tensors(blocks.lifted_only_cpu_tensors)
-    modes.set_inherited(_KEY, None)
+        stack[:] = [other for other in stack if other is not mode]
+    modes.lift_only_cpu_tensors(_thread.lifted_only_cpu_tensors)
+    _thread.mode = None
 
 
 @atexit.register

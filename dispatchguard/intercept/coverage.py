@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from dispatchguard._torch.operators import IMPLICIT, all_operator_names, has_kernel, names_with_kernel
+from dispatchguard._torch.operators import (
+    EXPLICIT,
+    IMPLICIT,
+    STRUCTURED,
+    all_operator_names,
+    has_kernel,
+    names_with_kernel,
+)
 from dispatchguard.policy.names import keys_of
 from dispatchguard.policy.policy import Policy
-from dispatchguard.policy.roles import METADATA, NEVER_ROUTED, TRANSFERS
+from dispatchguard.policy.roles import NEVER_ROUTED, NOT_JOBS, TRANSFERS
 from dispatchguard.policy.shapes import SIZED_OPS
 
 # The views that have kernels. The others are composites, and none of them is hooked.
@@ -23,19 +30,19 @@ def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> boo
         return bool(policy.gaps)  # one of the ways in for such a dtype
     if packet in _VIEWS:
         return packet == "aten.set_" and bool(policy.gaps) and not trusts
-    if packet in METADATA or packet.partition(".")[0] in NEVER_ROUTED:
+    if packet in NOT_JOBS or packet.partition(".")[0] in NEVER_ROUTED:
         return False
     has_own_kernel = has_kernel(name, dispatch_key)
     if not has_own_kernel and has_kernel(name, IMPLICIT):
         return False  # a kernel here would cut the op off from its backward; the ops inside it are hooked
     if packet in policy.named_keys or overload in policy.named_keys:
-        return True
+        return has_own_kernel or any(has_kernel(name, key) for key in ("CPU", EXPLICIT, STRUCTURED))
     if trusts and (packet in policy.trusted_keys or overload in policy.trusted_keys):
         return False
     if packet in _ALLOCATIONS:
         return has_own_kernel and bool(policy.gaps or policy.limits)
     if packet in TRANSFERS:
-        return has_own_kernel or (packet == "aten.copy_" and bool(policy.gaps) and not trusts)
+        return has_own_kernel or (overload == "aten.copy_.default" and bool(policy.gaps or policy.limits))
     return has_own_kernel or packet in SIZED_OPS or has_kernel(name, "CPU")
 
 

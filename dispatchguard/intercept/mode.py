@@ -35,10 +35,11 @@ class GuardMode(modes.QuietMode):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self.serve(engine)
+        self.serve([engine])
 
-    def serve(self, engine: Engine) -> None:
-        self.engine = engine
+    def serve(self, engines: list[Engine]) -> None:
+        """Takes the engines of the enclosing blocks, outermost first."""
+        self.engines, self.engine = engines, engines[-1]
         # By the overload's id: its route (None if unguarded), how to call it, and whether that is all it takes.
         self._table: dict[int, tuple[Any, Callable[..., Any], bool]] = {}
 

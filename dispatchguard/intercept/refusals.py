@@ -32,6 +32,8 @@ def as_refusal(policy: Policy, call: Call, error: Exception) -> Verdict | None:
         return None
     if not isinstance(error, RuntimeError | TypeError) or not involves_device(policy, call):
         return None
+    if isinstance(error, NotImplementedError) and "operator" in str(error) and not policy.guards_missing:
+        return None  # the user has asked to see missing kernels
     if (refusal := policy.refusal_for(message := str(error))) is None:
         return None
     said = re.split(r"\n|(?<=\w\.) ", message.strip(), maxsplit=1)[0]

@@ -22,7 +22,7 @@ def _aten(names: str) -> frozenset[str]:
     return frozenset(f"aten.{name}" for name in names.split())
 
 
-TRANSFERS = _aten("copy_ _copy_from _copy_from_and_resize _to_copy clone")
+TRANSFERS = _aten("copy_ _to_copy clone")
 GATHERS = _aten("index_select index cat")
 # What these write is what they read, or a given value, so the bits alone matter.
 DATA_MOVERS = GATHERS | _aten(
@@ -31,9 +31,11 @@ DATA_MOVERS = GATHERS | _aten(
     "index_put index_put_ _index_put_impl_ scatter scatter_ put put_ constant_pad_nd pixel_shuffle pixel_unshuffle"
 )
 _ALLOCATIONS = _aten("empty empty_strided")
-METADATA = _aten(
+# `_copy_from` is how `copy_`, which has been judged already, reaches Metal.
+NOT_JOBS = _aten(
     "_unsafe_view is_set_to is_same_size is_pinned _pin_memory record_stream _efficientzerotensor _fused_sdp_choice "
-    "_resize_output_ _assert_tensor_metadata _has_same_storage_numel"
+    "_resize_output_ _assert_tensor_metadata _has_same_storage_numel "
+    "_has_compatible_shallow_copy_type _copy_from _copy_from_and_resize"
 )
 # Collectives write later, from another thread and without saying so: a CPU copy would lose what they write.
 NEVER_ROUTED = frozenset(
@@ -43,7 +45,7 @@ NEVER_ROUTED = frozenset(
 
 def role_of(op: Operator, dispatch_key: str | None) -> Role:
     """Without a dispatch key there is no table to ask, as for an exported graph: whatever computes is a job."""
-    if op.namespace in NEVER_ROUTED or op.packet in METADATA:
+    if op.namespace in NEVER_ROUTED or op.packet in NOT_JOBS:
         return Role.UNGUARDED
     if op.name == "aten.view.dtype" or op.packet == "aten.set_":
         return Role.RETYPING

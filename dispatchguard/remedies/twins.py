@@ -101,6 +101,4 @@ TWINS: dict[str, Callable[[Call], Any]] = {
     "aten.mps_convolution_transpose_backward": _convolution_backward,
     "aten._lstm_mps": _lstm,
     "aten.lstm_mps_backward": _lstm_backward,
-    "aten._copy_from": lambda call: call["dst"].copy_(call["self"]),
-    "aten._copy_from_and_resize": lambda call: call["dst"].resize_(call["self"].shape).copy_(call["self"]),
 }
