@@ -33,6 +33,9 @@ def register(aten: torch.library.Library, everything: torch.library.Library, mps
         for overload in ("atol_rtol_tensor", "atol_rtol_float"):
             aten.impl(f"{packet}.{overload}", kernel, f"Autograd{KEY}", with_keyset=True)
     aten.impl("_to_copy", detours.blocking_to_copy, KEY)
+    # Else `module.to("mps")` makes new parameters, which an earlier optimizer or hook knows nothing of.
+    for key in (KEY, f"Autograd{KEY}"):
+        aten.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
     everything.fallback(_refuse, KEY)
 
 
@@ -56,6 +59,10 @@ def _body(name: str) -> Callable[..., Any]:
     if op.is_view:  # the CPU's kernel touches metadata only
         return functools.partial(private.call_cpu_kernel, op)
     return Job(op, mac_only.COMPUTE.get(name))
+
+
+def _can_share_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return all(side.layout is torch.strided and side.device.type in ("cpu", "mps") for side in (tensor, other))
 
 
 def _refuse(op: private.Op, *args: Any, **kwargs: Any) -> NoReturn:
