@@ -11,14 +11,12 @@ import torch
 from dispatchguard.policy.call import dtype_name
 from dispatchguard.policy.loading import load
 from dispatchguard.policy.names import parse_dtype
+from dispatchguard.probe.survey import DTYPES
 from dispatchguard.probe.sweep import Setting, sweep
 from dispatchguard.probe.workers import VARIANTS, Workers
 
 pytestmark = pytest.mark.slow
 
-EVERY_DTYPE = (
-    "float32 float16 bfloat16 float64 complex64 complex128 complex32 int64 int32 int16 int8 uint8 bool".split()
-)
 # Entries that are known to differ from the CPU, each with its cause.
 KNOWN: dict[str, str] = {}
 
@@ -50,7 +48,7 @@ def test_samples_give_the_cpu_answer(dtype, interceptor):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("interceptor", ["mode", "hooks", "none"])
 def test_pairs_that_cuda_lacks_need_the_guard_and_no_more(interceptor):
-    tallies = sweep(Workers("cuda"), Setting(interceptor), EVERY_DTYPE, only_lacking=True)
+    tallies = sweep(Workers("cuda"), Setting(interceptor), DTYPES, only_lacking=True)
     assert len(tallies) > 100
     assert len(unexplained(tallies)) > 100 if interceptor == "none" else unexplained(tallies) == {}
 
@@ -84,7 +82,7 @@ def main():
     parser.add_argument("--dtype", type=listed, default=("float32",), help="a,b or all")
     parser.add_argument("--interceptor", choices=["mode", "hooks", "none"], default="mode")
     parser.add_argument("--backward", action="store_true")
-    parser.add_argument("--variants", action="store_true", help="add strided, empty and in-place variants")
+    parser.add_argument("--variants", action="store_true", help="add empty, in-place and non-contiguous variants")
     parser.add_argument("--lacking", action="store_true", help="only what OpInfo says the device lacks")
     parser.add_argument("--rules", type=listed, default=(), help="extra packs: a,b")
     parser.add_argument("--ignore", type=listed, default=(), help="rule ids: a,b")
@@ -94,7 +92,7 @@ def main():
     given = parser.parse_args()
     ignore = given.ignore + lifted_ids(given.device, given.interceptor)
     setting = Setting(given.interceptor, given.rules, ignore, given.backward, VARIANTS if given.variants else ())
-    dtypes = EVERY_DTYPE if given.dtype == ("all",) else [dtype_name(parse_dtype(name)) for name in given.dtype]
+    dtypes = DTYPES if given.dtype == ("all",) else [dtype_name(parse_dtype(name)) for name in given.dtype]
     workers = Workers(given.device, given.device == "mps", given.workers)
     tallies = sweep(workers, setting, dtypes, given.ops, given.lacking)
     print(*summary(tallies, given.show), sep="\n")

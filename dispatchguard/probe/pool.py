@@ -129,7 +129,9 @@ class Pool:
         forks = may_fork and sys.platform == "linux"
         self._context = multiprocessing.get_context("forkserver" if forks else "spawn")
         if forks:
-            self._context.set_forkserver_preload(["torch", "dispatchguard.guards", "dispatchguard.probe.samples"])
+            self._context.set_forkserver_preload(
+                ["torch", "dispatchguard.guards", "dispatchguard.probe.samples", "dispatchguard.probe.survey"]
+            )
         self._workers: dict[int, _Worker] = {}
         self._logs = tempfile.TemporaryDirectory(prefix="dispatchguard-")
 

@@ -15,7 +15,7 @@ from dispatchguard.policy.call import dtype_name
 from dispatchguard.verification.closeness import is_inexact
 
 # Entries with a thousand samples repeat themselves, so only this many, evenly spread, get each variant.
-_MOST_VARIED = {"strided": 64, "empty": 12, "in-place": 12}
+_MOST_VARIED = {"strided": 32, "transposed": 16, "offset": 16, "empty": 12, "in-place": 12}
 # Torch wants these arguments on the CPU whatever the device.
 _STAYS_ON_CPU = {"tensor_split": 1}
 
@@ -98,23 +98,36 @@ def _gradients(result: Any, leaves: list[Tensor]) -> list[Any]:
 
 
 def _with_gaps(tensor: Tensor) -> Tensor:
-    """The same values at an offset and with gaps between them. A kernel that reads a gap gets another number."""
+    """The same values with gaps between them. A kernel that reads a gap gets another number."""
     if not tensor.is_contiguous():
         return tensor
     filler = torch.full_like(tensor, torch.nan if is_inexact(tensor.dtype) else 1)
-    return torch.stack([filler, tensor], -1)[..., 1]
+    return torch.stack([tensor, filler], -1)[..., 0]
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    """The same values, dense, in another order: channels last for images, and otherwise reversed."""
+    order = [0, *range(2, tensor.dim()), 1] if tensor.dim() > 3 else list(range(tensor.dim()))[::-1]
+    return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(tensor.dim())])
+
+
+def _at_an_offset(tensor: Tensor) -> Tensor:
+    return torch.stack([torch.zeros_like(tensor), tensor])[1]
 
 
 def _emptied(dim: int, size: int, tensor: Tensor) -> Tensor:
     return tensor.narrow(dim, 0, 0).clone() if tensor.dim() and tensor.shape[dim] == size else tensor
 
 
+_LAYOUTS = {"strided": _with_gaps, "transposed": _transposed, "offset": _at_an_offset}
+
+
 def _variants(case: Case, variant: str) -> Iterator[Case]:
     if case.is_sparse or not case.tensors:
         return
     first = case.tensors[0]
-    if variant == "strided" and "as_strided" not in case.entry.name:  # those address the storage itself
-        yield case.changed(variant, _with_gaps)
+    if variant in _LAYOUTS and "as_strided" not in case.entry.name:  # those address the storage itself
+        yield case.changed(variant, _LAYOUTS[variant])
     elif variant == "empty" and first.numel() and "resize" not in case.entry.name:  # new memory is uninitialised
         for dim in (0, -1)[: first.dim()]:
             yield case.changed(variant, partial(_emptied, dim, first.shape[dim]))

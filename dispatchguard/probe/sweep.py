@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import dispatchguard
 from dispatchguard.policy.names import parse_dtype
 from dispatchguard.probe.pool import Channel, Crash
-from dispatchguard.probe.workers import Workers, entries_named, wait_for_device
+from dispatchguard.probe.workers import Workers, entries_named, first_line, wait_for_device
 
 _MAX_QUOTED = 300
 
@@ -81,8 +81,7 @@ class _Task:
                     actual = outcomes.fetched(case.run(self.device, reference[1]), self.device)
             except Exception as error:
                 wait_for_device(self.device)
-                said = str(error).partition("\n")[0][:_MAX_QUOTED]
-                channel.send(_Verdict(case.is_sparse, f"{label}: {type(error).__name__}: {said}"))
+                channel.send(_Verdict(case.is_sparse, f"{label}: {type(error).__name__}: {first_line(error)}"))
                 continue
             problem, basis = outcomes.compare(case, actual, reference[0])
             channel.send(_Verdict(case.is_sparse, problem and f"{label}: {problem}", basis))

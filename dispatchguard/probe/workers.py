@@ -15,7 +15,8 @@ from dispatchguard.policy.call import dtype_name
 from dispatchguard.policy.names import did_you_mean, op_key
 from dispatchguard.probe.pool import Channel, Crash, Done, Pool
 
-VARIANTS = ("strided", "empty", "in-place")
+VARIANTS = ("strided", "transposed", "offset", "empty", "in-place")
+_MAX_QUOTED = 200
 
 
 class Workers(NamedTuple):
@@ -43,12 +44,16 @@ def _start(simulate: bool) -> None:
         simulator.install_if_needed()
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:_MAX_QUOTED]
+
+
 def wait_for_device(device: str) -> None:
     """Ends the process if the device is beyond use, as CUDA is after a failed assertion in a kernel."""
     try:
         torch.get_device_module(device).synchronize()
     except RuntimeError as error:
-        print(str(error).partition("\n")[0], flush=True)
+        print(first_line(error), flush=True)
         os._exit(1)
 
 

@@ -37,6 +37,7 @@ class Report:
         self._events: dict[tuple[str, str, str, Location], Event] = {}
         self._entries: dict[str, str] = {}
         self.device_jobs: Callable[[], int] = int  # how many calls ran on the device untouched
+        self.evidence: list[tuple[Any, Any]] = []  # the target and the findings of each guard that verifies
 
     @property
     def events(self) -> list[Event]:
@@ -82,6 +83,12 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         events = [{key: value for key, value in asdict(event).items() if value != {}} for event in self.events]
         return {"version": FORMAT, "events": events} | ({"notes": notes} if (notes := self.notes) else {})
+
+    def save_rules(self, path: str | os.PathLike[str]) -> None:
+        """Writes what `verify` has found as a rule file. A file that was there is kept as `NAME.bak`."""
+        from dispatchguard.verification.rule_files import save_findings
+
+        save_findings(self, path)
 
     def __str__(self) -> str:
         from dispatchguard.report.tables import report_text

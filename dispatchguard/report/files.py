@@ -24,4 +24,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def save(report: Report, path: Path) -> None:
-    write_atomically(path, json.dumps(report.to_dict(), indent=2) + "\n")
+    if path.suffix.lower() == ".toml":
+        report.save_rules(path)
+    else:
+        write_atomically(path, json.dumps(report.to_dict(), indent=2) + "\n")

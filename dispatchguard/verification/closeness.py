@@ -34,12 +34,12 @@ def widened(tensor: Tensor) -> Tensor:
 
 def typical(tensor: Tensor) -> float:
     """The median magnitude, which neither zeros nor a mask's huge values can move."""
-    sizes = widened(_thinned(tensor)).abs()
+    sizes = widened(thinned(tensor)).abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     return float(sizes.median()) if sizes.numel() else 0.0
 
 
-def _thinned(tensor: Tensor) -> Tensor:
+def thinned(tensor: Tensor) -> Tensor:
     return tensor.flatten()[:: tensor.numel() // _MAX_DRAWS | 1]
 
 
@@ -81,7 +81,7 @@ def value_difference(actual: Tensor, expected: Tensor, epsilon: float) -> str | 
 
 def distribution_difference(actual: Tensor, expected: Tensor) -> str | None:
     """Whether two sets of random draws can have come from one distribution, by the Kolmogorov-Smirnov test."""
-    got, wanted = (widened(_thinned(tensor)).real.sort().values for tensor in (actual, expected))
+    got, wanted = (widened(thinned(tensor)).real.sort().values for tensor in (actual, expected))
     if not (count := got.numel()):
         return None
     if got.isnan().any() or wanted.isnan().any():

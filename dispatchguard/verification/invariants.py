@@ -49,6 +49,15 @@ def _batch_norm(call: Call, outputs: list[Any]) -> list[Any]:
     return [outputs[0], *outputs[call.op.result_count :]]  # the running statistics follow the results
 
 
+def reads_private_notes(call: Call) -> bool:
+    """Whether a backward op is given notes that the CPU's kernel might read in another way."""
+    if call.op.packet == "aten.native_batch_norm_backward" and call["train"] and call["save_invstd"] is not None:
+        features = call["input"].transpose(0, 1).flatten(1).double()
+        inverse_deviation = (features.var(1, correction=0) + call["eps"]).rsqrt()
+        return not torch.allclose(call["save_invstd"].double(), inverse_deviation, rtol=0.05)
+    return False
+
+
 def _picked(source: Tensor, dim: int, indices: Tensor) -> Tensor:
     source = torch.atleast_1d(source)
     indices = indices if indices.dim() == source.dim() else indices.unsqueeze(dim)

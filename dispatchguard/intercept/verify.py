@@ -1,0 +1,147 @@
+"""The engine behind `verify=True`: it checks the first call of each signature against the CPU."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from dispatchguard._torch.modes import ABOVE_KERNELS, ExcludeKeys, NoTorchFunction
+from dispatchguard._torch.operators import Operator
+from dispatchguard.intercept.engine import Engine, thread
+from dispatchguard.intercept.route import Route, Site
+from dispatchguard.intercept.signatures import signature_of
+from dispatchguard.policy.call import Call
+from dispatchguard.policy.decide import Verdict, involves_device, is_plain_copy
+from dispatchguard.policy.model import Entry
+from dispatchguard.policy.roles import Role
+from dispatchguard.policy.screen import Screen
+from dispatchguard.verification.check import CrossCheck, is_checkable, is_dense
+from dispatchguard.verification.evidence import HEALTHY, Evidence, Sighting, example_of, traits_of
+
+log = logging.getLogger("dispatchguard")
+
+VERIFY = Entry(id="verify", reason="The device's answer differed from the CPU's:")
+# A result of zeros proves little, so the signature gets this many chances to show another.
+_MOST_CHECKS = 3
+
+
+@contextmanager
+def unguarded() -> Iterator[None]:
+    """For a check's own copies and arithmetic, which neither the guard nor autograd nor autocast may see."""
+    was_moving = thread.moving_bytes
+    try:
+        thread.moving_bytes = True
+        with NoTorchFunction(), ExcludeKeys(ABOVE_KERNELS):
+            yield
+    finally:
+        thread.moving_bytes = was_moving
+
+
+def start_check(route: Route, call: Call) -> CrossCheck | None:
+    """None where there is nothing to check, or the CPU has no answer."""
+    with unguarded():
+        if not is_dense(call) or (
+            route.plan.role is Role.TRANSFER and (call.get("non_blocking") or is_plain_copy(call))
+        ):
+            return None
+        try:
+            return CrossCheck(call)
+        except Exception as error:
+            log.debug("dispatchguard: %s is not checked, since the CPU cannot run it: %s", call, error)
+            return None
+
+
+class _Watch:
+    """What is known of one overload's signatures."""
+
+    def __init__(self, op: Operator) -> None:
+        self.signature = signature_of(op)
+        self.settled: set[Hashable] = {None}
+        self.wrong: dict[Hashable, Verdict] = {}
+        self.checks: Counter[Hashable] = Counter()
+
+    def before(self, screen: Screen) -> Screen:
+        signature, settled = self.signature, self.settled
+        return lambda args, kwargs: signature(args, kwargs) in settled and screen(args, kwargs)
+
+    def settle(self, key: Hashable) -> None:
+        if key not in self.wrong:  # a hook below the mode, or another thread, may have mended this very call
+            self.settled.add(key)
+
+
+class VerifyingEngine(Engine):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._watches: dict[Operator, _Watch] = {}
+        self._evidence = Evidence()
+        for report in self.recorder.reports:
+            report.evidence.append((self.policy.target, self._evidence))
+
+    def route(self, op: Operator) -> Route:
+        if (route := self._routes.get(op)) is None:
+            route = super().route(op)
+            if is_checkable(route.plan):
+                self._watches[op] = watch = _Watch(op)
+                route.clears = watch.before(route.clears)
+        return route
+
+    def judge(self, route: Route, call: Call) -> Verdict | None:
+        verdict = super().judge(route, call)
+        if verdict is None and (watch := self._watches.get(call.op)) and watch.wrong:
+            with NoTorchFunction():
+                if involves_device(self.policy, call):
+                    return watch.wrong.get(watch.signature(call.args, call.kwargs))
+        return verdict
+
+    def handle(self, route: Route, call: Call, site: Site) -> Any:
+        if thread.moving_bytes or (watch := self._watches.get(call.op)) is None:
+            return super().handle(route, call, site)
+        with NoTorchFunction():
+            key = watch.signature(call.args, call.kwargs)
+            is_new = key not in watch.settled and involves_device(self.policy, call)
+            if not is_new and all(tensor.is_cpu for _, tensor in call.tensors):
+                watch.settle(key)
+        if not is_new or _is_capturing(self.policy.target.name):
+            return super().handle(route, call, site)
+        if (verdict := self.judge(route, call)) is not None:
+            return self._apply(route, call, site, verdict)
+        watch.checks[key] += 1
+        if (check := start_check(route, call)) is None:
+            if watch.checks[key] >= _MOST_CHECKS:  # the next call may be a valid one
+                watch.settle(key)
+            return super().handle(route, call, site)
+        try:
+            result = site.native(call)
+        except Exception as error:
+            result = self.rescue(route, call, site, error)
+            self._note(call, "refuses", str(error).partition("\n")[0])
+            return result
+        with unguarded():
+            if (problem := check.difference(result)) is None:
+                route.cleared += 1
+                if check.is_telling:
+                    self._note(call, HEALTHY)
+                if check.is_telling or watch.checks[key] >= _MOST_CHECKS:
+                    watch.settle(key)
+                return result
+            check.undo()
+        self._note(call, "wrong", problem)
+        watch.wrong[key] = verdict = Verdict(VERIFY, "cpu", f"{problem}.")
+        watch.settled.discard(key)
+        if call.op.packet.startswith("aten._foreach_"):  # it will run member by member, which leaves no event
+            self.recorder.record(call.op.name, VERIFY, "decompose", verdict.detail)
+        return self._apply(route, call, site, verdict)
+
+    def _note(self, call: Call, kind: str, detail: str = "") -> None:
+        with NoTorchFunction():
+            self._evidence.add(Sighting(traits_of(call), kind, detail, example_of(call)))
+
+
+def _is_capturing(device: str) -> bool:
+    """While a CUDA graph is being captured nothing runs, and reading a tensor would spoil the capture."""
+    return device == "cuda" and torch.cuda.is_current_stream_capturing()
