@@ -14,7 +14,7 @@ from importlib import import_module
 from dispatchguard.errors import GuardError
 from dispatchguard.report.text import printable
 
-COMMANDS = ("run", "rules", "explain", "doctor", "audit")
+COMMANDS = ("run", "rules", "explain", "doctor", "audit", "probe")
 USAGE_ERROR = 2
 
 
