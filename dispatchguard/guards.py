@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
 
 from dispatchguard import backend, settings
-from dispatchguard._torch.modes import context_decorator
+from dispatchguard._torch.modes import context_decorator, never_compiled
 from dispatchguard.graphs import switch
 from dispatchguard.intercept import blocks
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.kernels import HookTable, table_for
+from dispatchguard.intercept.kernels import all_tables, table_for
+from dispatchguard.locks import fork_safe_lock
 from dispatchguard.policy.policy import Policy, policy_for
 from dispatchguard.policy.target import backend_named, local_target
 from dispatchguard.report import Report, at_exit
@@ -40,6 +40,7 @@ class Guard:
         self._options = options
         self._recorder = Recorder(self.report, *at_exit.requested_reports())
         self._policy = self._current_policy()  # a bad rule file fails here, before any op runs
+        self._policy.check_allowed(options.allow)
         self._engine: Engine | None = None
 
     def _current_policy(self) -> Policy:
@@ -57,6 +58,7 @@ class Guard:
                     report.device_jobs = self._engine.device_jobs
         return self._engine
 
+    @never_compiled
     def __enter__(self) -> Guard:
         engine = self.engine()
         if engine is not None:
@@ -64,6 +66,7 @@ class Guard:
             blocks.enter(engine)
         return self
 
+    @never_compiled
     def __exit__(self, *exception: object) -> None:
         if self._engine is not None:
             blocks.leave(self._engine)
@@ -103,21 +106,19 @@ class _Process:
 
     def __init__(self) -> None:
         self.guard: Guard | None = None
-        self._table: HookTable | None = None
-        self._lock = threading.RLock()
+        self._is_active = False
+        self._lock = fork_safe_lock()
         backend.on_change(lambda: self.set(self.guard))
 
     def set(self, new: Guard | None) -> None:
         with self._lock:
             engine = new.engine() if new else None
-            table = table_for(engine.policy.target.dispatch_key or "") if engine else None
-            if table is not None:
-                table.serve(engine)
-            if self._table not in (None, table):
-                self._table.serve(None)
-            if change := (table is not None) - (self._table is not None):
+            served = table_for(engine.policy.target.dispatch_key or "") if engine else None
+            for table in all_tables():
+                table.serve(engine if table is served else None)
+            if change := (engine is not None) - self._is_active:
                 switch.hold(change)
-            self.guard, self._table = new, table
+            self.guard, self._is_active = new, engine is not None
 
 
 process = _Process()

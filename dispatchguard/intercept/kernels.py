@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -17,12 +15,12 @@ from dispatchguard.intercept.hook import Hook
 from dispatchguard.intercept.keeper import Keeper
 from dispatchguard.intercept.patches import Patches
 from dispatchguard.intercept.route import Route
+from dispatchguard.locks import fork_safe_lock
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.decide import gap_of
 from dispatchguard.policy.policy import Policy
 
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 class HookTable:

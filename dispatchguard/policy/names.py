@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 import torch
@@ -57,8 +57,8 @@ class Catalogue:
                 self._names.setdefault(key, []).append(name)
         self.namespaces = {key.partition(".")[0] for key in self._names}
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._names
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
 
     def find(self, name: str) -> list[Operator]:
         key = op_key(name)

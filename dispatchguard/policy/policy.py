@@ -13,7 +13,7 @@ from dispatchguard.errors import RuleError
 from dispatchguard.policy.conditions import compile_rule
 from dispatchguard.policy.loading import LoadedPack, load
 from dispatchguard.policy.model import DtypeGap, Entry, Kernels, Refusal, Rule
-from dispatchguard.policy.names import did_you_mean, keys_of, op_key, parse_dtype
+from dispatchguard.policy.names import Catalogue, did_you_mean, keys_of, op_key, parse_dtype, plain
 from dispatchguard.policy.predicates import Predicate
 from dispatchguard.policy.roles import Role, role_of
 from dispatchguard.policy.shapes import ShapeFunction, shape_function
@@ -71,10 +71,21 @@ class Policy:
     def _active(self, entries: Iterable[E]) -> list[E]:
         return [entry for entry in entries if entry.id.lower() not in self.ignore and self.target.is_covered_by(entry)]
 
+    def _ids(self) -> set[str]:
+        return {EMPTY.id, MISSING.id, *(entry.id.lower() for loaded in self.packs for entry in loaded.pack.entries())}
+
     def _check_ignored_ids(self) -> None:
-        known = {EMPTY.id, MISSING.id, *(entry.id.lower() for loaded in self.packs for entry in loaded.pack.entries())}
-        for unknown in sorted(self.ignore - known):
-            raise RuleError(f"cannot ignore {unknown!r}: no rule has that id{did_you_mean(unknown, known)}")
+        for unknown in sorted(self.ignore - self._ids()):
+            raise RuleError(f"cannot ignore {unknown!r}: no rule has that id{did_you_mean(unknown, self._ids())}")
+
+    def check_allowed(self, names: Iterable[str]) -> None:
+        """Each must be a rule id or an op. An op of another library may not be loaded yet."""
+        for name in names:
+            if plain(name) in self._ids() or not op_key(name).startswith("aten."):
+                continue
+            if not hasattr(torch.ops.aten, op_key(name).split(".")[1]):
+                hint = did_you_mean(plain(name), self._ids(), 0.8) or did_you_mean(op_key(name), Catalogue())
+                raise RuleError(f"cannot allow {name!r}: no rule or op has that name{hint}")
 
     def _check(self, loaded: LoadedPack) -> set[str]:
         from dispatchguard.policy.checking import check_pack  # only users' files need it; tests check shipped ones

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from dispatchguard.locks import fork_safe_lock
 
 FORMAT = 1
 MAX_EVENTS = 10_000
@@ -15,8 +16,7 @@ _DETOURS_WORTH_A_NOTE = 100
 
 Location = tuple[str, int]
 
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 @dataclass
