@@ -45,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--simulate", action="store_true", help="use the simulator if there is no mps device")
     add("--ops", type=_names, action="extend", metavar="A,B", help="ops or OpInfo entries (default: all)")
     add("--dtypes", type=_names, action="extend", metavar="A,B", help="default: all that the device computes in")
+    add("--samples", type=_positive(int), metavar="N", help="at most this many for each entry and dtype (default: all)")
     add("--workers", type=_positive(int), metavar="N", help=f"default: one for each core, at most {_MOST_WORKERS}")
     add(
         "--timeout",
@@ -72,7 +73,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise GuardError(f"there is no {device} device to probe{'; try --simulate' * (device == 'mps')}")
     count = arguments.workers or min(os.cpu_count() or 1, _MOST_WORKERS)
     workers = Workers(device, arguments.simulate and device == "mps", count, arguments.timeout)
-    survey = Survey(policy_for(target), workers, dtypes, arguments.ops or ())
+    survey = Survey(policy_for(target), workers, dtypes, arguments.ops or (), arguments.samples)
 
     def save() -> list[Rule]:
         remark = f" Stopped after {survey.done} of {survey.total} entries." * (survey.done < survey.total)

@@ -138,6 +138,7 @@ class EntryTask:
     entry: str
     dtype: str
     deadly: set[Traits]  # calls that have killed a worker
+    most_samples: int | None = None
     start: int = 0
 
     def __call__(self, channel: Channel) -> None:
@@ -145,7 +146,7 @@ class EntryTask:
 
         prober = _prober(self.device)
         prober.channel, prober.deadly = channel, self.deadly
-        cases = samples.cases_of(self.entry, parse_dtype(self.dtype), VARIANTS)
+        cases = samples.cases_of(self.entry, parse_dtype(self.dtype), VARIANTS, self.most_samples)
         for at, case in list(enumerate(cases))[self.start :]:
             prober.intend(Intent(at, is_on_device=False))
             if case.is_sparse or (reference := samples.on_cpu(case, backward=True)) is None:

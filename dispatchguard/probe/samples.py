@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
@@ -14,7 +16,7 @@ from dispatchguard._torch.opinfo import ENTRIES, tree_leaves, tree_map
 from dispatchguard.policy.call import dtype_name
 from dispatchguard.verification.closeness import is_inexact
 
-# Entries with a thousand samples repeat themselves, so only this many, evenly spread, get each variant.
+# Entries with a thousand samples repeat themselves, so only this many get each variant.
 _MOST_VARIED = {"strided": 32, "transposed": 16, "offset": 16, "empty": 12, "in-place": 12}
 # Torch wants these arguments on the CPU whatever the device.
 _STAYS_ON_CPU = {"tensor_split": 1}
@@ -122,12 +124,17 @@ def _emptied(dim: int, size: int, tensor: Tensor) -> Tensor:
 _LAYOUTS = {"strided": _with_gaps, "transposed": _transposed, "offset": _at_an_offset}
 
 
+def _layouts(case: Case) -> list[object]:
+    return [(tensor.is_contiguous() or tensor.stride(), tensor.storage_offset()) for tensor in case.tensors]
+
+
 def _variants(case: Case, variant: str) -> Iterator[Case]:
     if case.is_sparse or not case.tensors:
         return
     first = case.tensors[0]
     if variant in _LAYOUTS and "as_strided" not in case.entry.name:  # those address the storage itself
-        yield case.changed(variant, _LAYOUTS[variant])
+        if _layouts(changed := case.changed(variant, _LAYOUTS[variant])) != _layouts(case):
+            yield changed
     elif variant == "empty" and first.numel() and "resize" not in case.entry.name:  # new memory is uninitialised
         for dim in (0, -1)[: first.dim()]:
             yield case.changed(variant, partial(_emptied, dim, first.shape[dim]))
@@ -136,8 +143,13 @@ def _variants(case: Case, variant: str) -> Iterator[Case]:
         yield case._replace(variant=variant, args=args, kwargs=kwargs)
 
 
-def cases_of(name: str, dtype: torch.dtype, variants: Collection[str]) -> list[Case]:
-    """The same cases, in the same order, in every process."""
+def _some(cases: list[Case], count: int) -> list[Case]:
+    # Samples come from nested loops, so every nth one could have the same flags.
+    return list(cases) if len(cases) <= count else random.Random(0).sample(cases, count)
+
+
+def cases_of(name: str, dtype: torch.dtype, variants: Collection[str], most: int | None = None) -> list[Case]:
+    """The same cases, in the same order, in every process. `most` bounds the number of OpInfo's own samples."""
     entry, cases = ENTRIES[name], []
     torch.manual_seed(0)
     differentiable = dtype in entry.supported_backward_dtypes("cpu")
@@ -145,9 +157,10 @@ def cases_of(name: str, dtype: torch.dtype, variants: Collection[str]) -> list[C
         for sample in entry.sample_inputs("cpu", dtype, requires_grad=differentiable, set_seed=False):
             args = (sample.input, *sample.args)
             cases.append(Case(entry, "plain", args, sample.kwargs, sample.output_process_fn_grad))
-    plain = list(cases)
+    plain = _some(cases, most or len(cases))
+    cases = list(plain)
     for variant in variants:
-        for case in plain[:: len(plain) // _MOST_VARIED[variant] + 1]:
+        for case in _some(plain, min(_MOST_VARIED[variant], (most or sys.maxsize) // 4 + 1)):
             with suppress(NotImplementedError):  # the CPU cannot lay out every dtype
                 cases += _variants(case, variant)
     return cases

@@ -20,7 +20,14 @@ DTYPES = "float32 float16 bfloat16 float64 complex64 complex128 complex32 int64 
 
 
 class Survey:
-    def __init__(self, policy: Policy, workers: Workers, dtypes: Sequence[str] = (), ops: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        workers: Workers,
+        dtypes: Sequence[str] = (),
+        ops: Sequence[str] = (),
+        most_samples: int | None = None,
+    ) -> None:
         """With no `dtypes`, all that the device can compute in; with no `ops`, all of OpInfo."""
         gaps = set(map(dtype_name, policy.gaps))
         if lacking := sorted(gaps.intersection(dtypes)):
@@ -33,6 +40,7 @@ class Survey:
         self.done = self.total = 0
         self._policy, self._workers, self._ops = policy, workers, ops
         self._dtypes = list(dict.fromkeys(dtypes)) or [name for name in DTYPES if name not in gaps]
+        self._most_samples = most_samples
         self._deadly: set[Traits] = set()
 
     def run(self) -> Iterator[str]:
@@ -43,7 +51,7 @@ class Survey:
             pairs = [(each.name, dtype) for dtype in self._dtypes for each in listings if dtype in each.dtypes]
             if not pairs:
                 raise GuardError(f"OpInfo has no samples of these ops in {', '.join(self._dtypes)}")
-            pool.tasks.extend(EntryTask(device, *pair, self._deadly) for pair in pairs)
+            pool.tasks.extend(EntryTask(device, *pair, self._deadly, self._most_samples) for pair in pairs)
             self.total = len(pairs)
             for task, message in pool.results():
                 if self._ends_entry(pool, task, message):
