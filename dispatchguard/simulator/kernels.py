@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from dispatchguard._torch import simulator as private
+from dispatchguard._torch.modes import never_compiled
 from dispatchguard.simulator import detours, mac_only, plumbing
 from dispatchguard.simulator.job import Job
 
@@ -32,7 +33,7 @@ def register(aten: torch.library.Library, everything: torch.library.Library, mps
         kernel = detours.with_float32_tolerances(packet)
         for overload in ("atol_rtol_tensor", "atol_rtol_float"):
             aten.impl(f"{packet}.{overload}", kernel, f"Autograd{KEY}", with_keyset=True)
-    aten.impl("_to_copy", detours.blocking_to_copy, KEY)
+    aten.impl("_to_copy", never_compiled(detours.blocking_to_copy), KEY)
     # Else `module.to("mps")` makes new parameters, which an earlier optimizer or hook knows nothing of.
     for key in (KEY, f"Autograd{KEY}"):
         aten.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
@@ -42,6 +43,7 @@ def register(aten: torch.library.Library, everything: torch.library.Library, mps
 def _kernel(name: str) -> Callable[..., Any]:
     body: Callable[..., Any] | None = None  # built at the first call: a program uses few of the ops
 
+    @never_compiled  # after a graph break, Dynamo would trace the simulator itself
     def kernel(*args: Any, **kwargs: Any) -> Any:
         nonlocal body
         with private.below_dispatch_modes(), private.no_torch_function():
@@ -65,5 +67,6 @@ def _can_share_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     return all(side.layout is torch.strided and side.device.type in ("cpu", "mps") for side in (tensor, other))
 
 
+@never_compiled
 def _refuse(op: private.Op, *args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(f"The operator '{op.name()}' is not currently implemented for the MPS device.")
