@@ -12,7 +12,12 @@ from dispatchguard.cli.options import add_device_option, add_rule_options, devic
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("op", help="such as aten.sum or aten.sum.dim_IntList")
     parser.add_argument(
-        "values", nargs="*", metavar="NAME=VALUE", type=_named_value, help="such as keepdim=true or 'self=int8[2,3]'"
+        "--arg",
+        action="append",
+        default=[],
+        type=_named_value,
+        metavar="NAME=VALUE",
+        help="an argument, such as keepdim=true or 'self=int8[2,3]'; repeatable",
     )
     parser.add_argument("--dtype", default="float32", help="of the tensors not given (default: float32)")
     parser.add_argument("--shape", default="4,4", help="of the tensors not given (default: 4,4)")
@@ -38,6 +43,6 @@ def main(arguments: argparse.Namespace) -> int:
     policy = policy_from(arguments, target._replace(device_types=frozenset({"meta"})))
     tensor = f"{arguments.dtype}[{arguments.shape.strip('[]() ').replace('x', ',')}]"
     print(target.describe())
-    for line in explain(policy, arguments.op, tensor, dict(arguments.values)):
+    for line in explain(policy, arguments.op, tensor, dict(arguments.arg)):
         print(printable(line))
     return 0

@@ -30,7 +30,8 @@ def explain(policy: Policy, name: str, tensor: str, values: dict[str, Any]) -> I
     """`tensor` describes each tensor argument that `values` leaves out, as in a rule's example."""
     overloads = Catalogue().find(name)
     overloads = [op for op in overloads if not any(argument.is_out for argument in op.written)] or overloads
-    overloads = [op for op in overloads if all(argument_named(op, key) for key in values)] or overloads[:1]
+    fullest = max(overloads, key=lambda op: len(op.arguments))  # has the best hint for a misspelt name
+    overloads = [op for op in overloads if all(argument_named(op, key) for key in values)] or [fullest]
     for op in overloads:
         call = call_of(op, _defaults(op, tensor) | values)
         yield ""
