@@ -33,6 +33,11 @@ def higher_order_name(target: Any) -> str | None:
     return target.name() if isinstance(target, HigherOrderOperator) else None
 
 
+def is_composite(op: Operator) -> bool:
+    """Tracing also opens ops that are composites in Python alone, such as `native_batch_norm`."""
+    return op.overload._can_decompose()
+
+
 @cache
 def core_decompositions() -> Decompositions:
     """What brings an op that has a kernel of its own down to Core ATen, as ExecuTorch does it."""
@@ -122,7 +127,7 @@ def default_partitioner() -> Callable[..., Any]:
 
 def no_aot_cache() -> AbstractContextManager[Any]:
     config = private("_functorch.config")
-    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False, force_autograd_cache=False)
+    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
 def with_graph(program: Any, module: torch.fx.GraphModule, signature: Any) -> Any:

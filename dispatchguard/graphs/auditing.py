@@ -121,11 +121,14 @@ class _Survey:
         return _latest(ready)
 
     def _count(self, node: Node, call: TracedCall, steps: list[Step]) -> None:
-        causes = {(step.call.op, step.judgement.verdict.entry.id): step for step in steps if step.judgement}
+        causes: dict[object, list[Step]] = {}
+        for step in steps:
+            if step.judgement is not None:
+                causes.setdefault((step.call.op, step.judgement.verdict.entry.id), []).append(step)
         self.report.nodes += 1
         self.report.unsupported_nodes += bool(causes)
-        for step in causes.values():
-            self.report.add(node, call.op.name, step)
+        for alike in causes.values():
+            self.report.add(node, call.op.name, alike[0], len(alike))
 
 
 def _bodies(node: Node) -> list[GraphModule]:

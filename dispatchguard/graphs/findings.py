@@ -40,7 +40,8 @@ class AuditReport(Report):
     def supported_share(self) -> float:
         return 1 - self.unsupported_nodes / self.nodes if self.nodes else 1.0
 
-    def add(self, node: Node, op: str, step: Step) -> None:
+    def add(self, node: Node, op: str, step: Step, count: int) -> None:
+        """`count` is how many steps like this one the node lowers to."""
         assert step.judgement is not None
         (verdict, condition), call = step.judgement, step.call
         tensors = call.operands or results_of(call)
@@ -50,7 +51,7 @@ class AuditReport(Report):
             "shapes": [[size if type(size) is int else str(size) for size in tensor.shape] for tensor in tensors],
             "dtypes": [dtype_name(tensor.dtype) for tensor in tensors],
         } | ({"condition": condition} if condition else {})
-        event = Report().record(op, verdict.entry.id, verdict.action, reason_of(step), source_line(node))
+        event = Report().record(op, verdict.entry.id, verdict.action, reason_of(step), source_line(node), count=count)
         event.details = details
         self._findings.append(event)
 

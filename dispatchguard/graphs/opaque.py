@@ -64,12 +64,12 @@ def _call_at(site: _Site, **lists: list[Any]) -> Call:
 
 
 def _results(site: _Site, call: Call, outcome: Any) -> list[Tensor]:
-    """As the compiler expects them: laid out as traced, and sharing memory with nothing."""
+    """As the compiler expects them: laid out as traced, aligned, and sharing memory with nothing."""
     leaves, results = tree_leaves(outcome), []
     taken = {storage_id(tensor) for _, tensor in call.tensors}
     for place, order in site.layouts:
         result = leaves[place] if order is None else in_dim_order(leaves[place], order)
-        if storage_id(result) in taken:
+        if storage_id(result) in taken or (order is not None and result.storage_offset() != 0):
             result = result.clone()
         taken.add(storage_id(result))
         results.append(result)
@@ -127,6 +127,7 @@ def can_keep_out(node: Node, call: TracedCall) -> bool:
     results = tree_leaves(call.result)
     return (
         not node.meta.get("unbacked_bindings")
+        and call.op.packet != "aten.lift_fresh_copy"  # reads a constant, which tracing makes on the CPU and then moves
         and all(result is None or isinstance(result, Tensor) for result in results)
         and (bool(call.op.written) or any(isinstance(result, Tensor) for result in results))
         and all(isinstance(value_of(each), (Tensor, *SYMBOLS, int, float)) for each in node.all_input_nodes)

@@ -14,7 +14,7 @@ from dispatchguard.graphs.nodes import arguments_of, value_of
 from dispatchguard.policy.call import Call
 
 # What describes a node's own value and arguments. The rest says where it came from, and passes to its replacements.
-_OWN_META = frozenset({"val", "tensor_meta", "eager_input_vals", "unbacked_bindings", "original_aten"})
+_OWN_META = frozenset({"val", "tensor_meta", "eager_input_vals", "unbacked_bindings"})
 
 
 class _Declined(Exception):

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import cache
 
 from dispatchguard import settings
-from dispatchguard._torch.graphs import core_decompositions
-from dispatchguard._torch.operators import IMPLICIT, Operator, find_operator
+from dispatchguard._torch.graphs import core_decompositions, is_composite
+from dispatchguard._torch.operators import Operator, find_operator
 from dispatchguard.errors import GuardError
 from dispatchguard.graphs.sizes import Judgement, for_any_size
 from dispatchguard.policy.call import Call
@@ -50,7 +50,7 @@ class ExportTarget:
             return False
         # A pack that lists its kernels lists those of Core ATen.
         is_above_core = bool(self.policy.kernels) and op.overload in core_decompositions()
-        return is_above_core or (op.has_kernel(IMPLICIT) and "core" not in op.tags)
+        return is_above_core or (is_composite(op) and "core" not in op.tags)
 
     def inside(self, call: Call) -> object:
         """Runs the ops inside one that `opens`."""

@@ -24,8 +24,12 @@ def _fits(tensor: Tensor, packed_axis: int) -> bool:
 
 
 def _reduced_axes(call: Call) -> list[int]:
-    """Counted from the last dimension. As in the partitioner, an empty `dim` names none and `None` names all."""
-    rank, dim = call["self"].dim(), call["dim"]
+    """Counted from the last dimension, and read as the partitioner reads them: an empty `dim` names none."""
+    rank, dim, keepdim = call["self"].dim(), call["dim"], call["keepdim"]
+    if dim == call.op.arguments["dim"].default and not keepdim:
+        dim = None  # export drops trailing defaults, and no `dim` at all names every dimension
+    if dim is None and rank == 2 and keepdim:
+        return [_WIDTH]  # the partitioner takes the 1 by 1 result for a sign of a single row
     dims = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim
     return [-1 - dim if dim < 0 else rank - 1 - dim for dim in dims]
 
