@@ -324,3 +324,11 @@ def test_ctrl_c_during_write_back_leaves_nothing_half_written(routing, device, c
         assert target.cpu().eq(1).all()
         assert target.add_(1).cpu().eq(2).all()
     assert counts(guard) == {"add_": 1}
+
+
+def test_out_that_is_resized_to_a_layout_with_gaps(routing, device):
+    def solve(device):
+        return torch.linalg.lstsq(sample(4, 3, device=device), sample(4, 3, seed=1, device=device), driver="gels")[0]
+
+    with routing("aten.linalg_lstsq.out"):
+        assert_like_cpu(solve, device)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dispatchguard._torch.operators import Argument
 from dispatchguard.policy.call import Call, map_tensors
+from dispatchguard.remedies.bits import span
 
 # These update their running statistics although their schemas do not say so.
 _NORMS_THAT_WRITE = frozenset(
@@ -40,6 +41,7 @@ def take_layout(tensor: Tensor, model: Tensor) -> None:
     if tensor.shape != model.shape:
         tensor.resize_(model.shape)
         if tensor.stride() != model.stride():
+            tensor.resize_(span(model.shape, model.stride()))  # more than its elements where it has gaps, as in lstsq
             tensor.as_strided_(model.shape, model.stride())
 
 
