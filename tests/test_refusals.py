@@ -142,3 +142,22 @@ def test_where_the_cpu_refuses_too_the_user_gets_its_error(protect, device, mist
 def test_strict_raises_instead(protect, device, ledger):
     with refusing(ledger, "cumsum", torch.half), protect(strict=True), pytest.raises(GuardError, match="strict"):
         sample(3, dtype=torch.half, device=device).cumsum(0)
+
+
+def test_refusal_by_an_op_that_only_the_device_has_retries_the_op_around_it(protect, device):
+    from dispatchguard.backend import BACKENDS
+
+    def refuse(x):
+        raise RuntimeError(REFUSAL)
+
+    with torch.library._scoped_library("nested_refusal", "DEF") as library:
+        library.define("inner(Tensor x) -> Tensor")
+        library.define("outer(Tensor x) -> Tensor")
+        library.impl("inner", refuse, BACKENDS[device].dispatch_key)
+        library.impl("outer", lambda x: torch.ops.nested_refusal.inner(x), BACKENDS[device].dispatch_key)
+        library.impl("outer", torch.neg, "CPU")
+        with pytest.raises(RuntimeError, match="function state"):
+            torch.ops.nested_refusal.outer(sample(3, device=device))
+        with protect() as guard:
+            assert_like_cpu(lambda device: torch.ops.nested_refusal.outer(sample(3, device=device)), device)
+    assert counts(guard) == {"outer": 1}

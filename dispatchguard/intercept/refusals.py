@@ -15,6 +15,7 @@ from dispatchguard.policy.decide import Verdict, involves_device
 from dispatchguard.policy.policy import Policy
 from dispatchguard.policy.roles import Role
 from dispatchguard.policy.screen import clears_nothing
+from dispatchguard.remedies.cpu import cpu_kernel
 from dispatchguard.remedies.stand_ins import is_written
 
 _MAX_REMEMBERED = 256
@@ -34,6 +35,8 @@ def as_refusal(policy: Policy, call: Call, error: Exception) -> Verdict | None:
         return None
     if isinstance(error, NotImplementedError) and "operator" in str(error) and not policy.guards_missing:
         return None  # the user has asked to see missing kernels
+    if cpu_kernel(call.op) is None:
+        return None  # such as cudnn_convolution: the op around it is the one to retry
     if (refusal := policy.refusal_for(message := str(error))) is None:
         return None
     said = re.split(r"\n|(?<=\w\.) ", message.strip(), maxsplit=1)[0]
