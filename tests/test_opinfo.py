@@ -11,7 +11,6 @@ import torch
 from dispatchguard.policy.call import dtype_name
 from dispatchguard.policy.loading import load
 from dispatchguard.policy.names import parse_dtype
-from dispatchguard.probe.survey import DTYPES
 from dispatchguard.probe.sweep import Setting, sweep
 from dispatchguard.probe.workers import VARIANTS, Workers
 
@@ -48,7 +47,7 @@ def test_samples_give_the_cpu_answer(dtype, interceptor):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("interceptor", ["mode", "hooks", "none"])
 def test_pairs_that_cuda_lacks_need_the_guard_and_no_more(interceptor):
-    tallies = sweep(Workers("cuda"), Setting(interceptor), DTYPES, only_lacking=True)
+    tallies = sweep(Workers("cuda"), Setting(interceptor), (), only_lacking=True)
     assert len(tallies) > 100
     assert len(unexplained(tallies)) > 100 if interceptor == "none" else unexplained(tallies) == {}
 
@@ -92,7 +91,7 @@ def main():
     given = parser.parse_args()
     ignore = given.ignore + lifted_ids(given.device, given.interceptor)
     setting = Setting(given.interceptor, given.rules, ignore, given.backward, VARIANTS if given.variants else ())
-    dtypes = DTYPES if given.dtype == ("all",) else [dtype_name(parse_dtype(name)) for name in given.dtype]
+    dtypes = [] if given.dtype == ("all",) else [dtype_name(parse_dtype(name)) for name in given.dtype]
     workers = Workers(given.device, given.device == "mps", given.workers)
     tallies = sweep(workers, setting, dtypes, given.ops, given.lacking)
     print(*summary(tallies, given.show), sep="\n")

@@ -14,7 +14,7 @@ from dispatchguard._torch.modes import ABOVE_KERNELS, ExcludeKeys, NoTorchFuncti
 from dispatchguard._torch.operators import Operator
 from dispatchguard.intercept.engine import Engine, thread
 from dispatchguard.intercept.route import Route, Site
-from dispatchguard.intercept.signatures import signature_of
+from dispatchguard.intercept.signatures import remembering, signature_of
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.decide import Verdict, involves_device, is_plain_copy
 from dispatchguard.policy.model import Entry
@@ -60,14 +60,18 @@ class _Watch:
     """What is known of one overload's signatures."""
 
     def __init__(self, op: Operator) -> None:
+        self.op = op
         self.signature = signature_of(op)
         self.settled: set[Hashable] = {None}
         self.wrong: dict[Hashable, Verdict] = {}
         self.checks: Counter[Hashable] = Counter()
 
     def before(self, screen: Screen) -> Screen:
-        signature, settled = self.signature, self.settled
-        return lambda args, kwargs: signature(args, kwargs) in settled and screen(args, kwargs)
+        def clears(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+            return screen(args, kwargs) and self.signature(Call(self.op, args, kwargs)) in self.settled
+
+        # A factory's verdict also depends on the default dtype, which is no argument.
+        return remembering(clears) if self.op.tensor_arguments else clears
 
     def settle(self, key: Hashable) -> None:
         if key not in self.wrong:  # a hook below the mode, or another thread, may have mended this very call
@@ -95,14 +99,14 @@ class VerifyingEngine(Engine):
         if verdict is None and (watch := self._watches.get(call.op)) and watch.wrong:
             with NoTorchFunction():
                 if involves_device(self.policy, call):
-                    return watch.wrong.get(watch.signature(call.args, call.kwargs))
+                    return watch.wrong.get(watch.signature(call))
         return verdict
 
     def handle(self, route: Route, call: Call, site: Site) -> Any:
         if thread.moving_bytes or (watch := self._watches.get(call.op)) is None:
             return super().handle(route, call, site)
         with NoTorchFunction():
-            key = watch.signature(call.args, call.kwargs)
+            key = watch.signature(call)
             is_new = key not in watch.settled and involves_device(self.policy, call)
             if not is_new and all(tensor.is_cpu for _, tensor in call.tensors):
                 watch.settle(key)

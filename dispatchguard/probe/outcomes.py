@@ -59,7 +59,7 @@ def compare(case: Case, actual: Outcome, expected: Outcome) -> tuple[str | None,
                 return f"{label}: {problem}", "form"
         elif isinstance(ours, Tensor) or isinstance(theirs, Tensor) or ours != theirs:
             return f"{label} is {ours!r} where the CPU's is {theirs!r}", "values"
-    if case.entry.has_nondeterministic_output:
+    if "empty" in case.entry.name:  # uninitialised
         return None, "form"
     epsilon = closeness.epsilon_of(tensor.dtype for tensor in case.tensors)
     if (problem := _first_difference(pairs, epsilon)) is None:

@@ -24,6 +24,7 @@ from dispatchguard.policy.screen import clears_nothing
 from dispatchguard.policy.target import backend_named, local_target
 from dispatchguard.probe.pool import Channel
 from dispatchguard.probe.workers import VARIANTS, first_line, wait_for_device
+from dispatchguard.remedies.cpu import cpu_kernel
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.verification.check import is_checkable, is_dense
 from dispatchguard.verification.evidence import HEALTHY, Evidence, Sighting, Traits, example_of, traits_of
@@ -108,11 +109,14 @@ class Prober(Engine):
         except Exception as error:
             wait_for_device(self.policy.target.name)
             self.intend(Intent(self.intent.case))
-            # This raises if the CPU refuses too, or has no such op. An enclosing op may then be the one to name.
-            result = self._apply(route, call, site, _DETOUR)
+            if cpu_kernel(call.op) is None:
+                raise  # an enclosing op is the one to name
+            result = self._apply(route, call, site, _DETOUR)  # raises if the CPU refuses too
             self._tell(Sighting(traits, kind_of(error), first_line(error), example_of(call)))
             return result
         if check is None:
+            if not is_checkable(route.plan):
+                self._tell(Sighting(traits, HEALTHY, "", example))  # as far as can be known
             return result
         self.intend(Intent(self.intent.case))
         with unguarded():

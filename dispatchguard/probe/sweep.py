@@ -90,11 +90,12 @@ class _Task:
 def sweep(
     workers: Workers, setting: Setting, dtypes: Sequence[str], names: Sequence[str] = (), only_lacking: bool = False
 ) -> dict[Subject, Tally]:
-    """`only_lacking` keeps the pairs of entry and dtype that OpInfo lists for the CPU and not for the device."""
+    """No `dtypes` means all. `only_lacking` keeps those that OpInfo lists for the CPU and not for the device."""
     tallies: dict[Subject, Tally] = {}
     with workers.pool() as pool:
         for listing in entries_named(pool, workers.device, names):
-            wanted = (dtype for dtype in dtypes if dtype in (listing.lacking if only_lacking else listing.dtypes))
+            known = listing.lacking if only_lacking else listing.dtypes
+            wanted = sorted(known.intersection(dtypes) if dtypes else known)
             pool.tasks.extend(_Task(workers.device, setting, listing.name, dtype) for dtype in wanted)
         for task, message in pool.results():
             if isinstance(message, Crash):

@@ -14,6 +14,7 @@ from dispatchguard.policy.policy import Plan
 from dispatchguard.policy.roles import Role
 from dispatchguard.remedies import bits
 from dispatchguard.remedies.cpu import cpu_kernel, trip_for
+from dispatchguard.remedies.empty_cpu_faults import REPAIRED
 from dispatchguard.remedies.seeds import run_seeded, uses_randomness
 from dispatchguard.remedies.stand_ins import is_written
 from dispatchguard.remedies.trip import Trip
@@ -70,7 +71,8 @@ def _host_tensor(value: Any) -> Tensor | None:
 
 
 def _cpu_outputs(call: Call, seed: int = 0) -> list[Any]:
-    kernel: Any = cpu_kernel(call.op)
+    is_empty = any(tensor.numel() == 0 for tensor in call.operands[:2])
+    kernel: Any = (is_empty and REPAIRED.get(call.op.name)) or cpu_kernel(call.op)
     # The user's random stream must not move, and a library's op need not say that it draws from it.
     is_seeded = uses_randomness(call) or call.op.namespace != "aten"
     return _outputs(call, (partial(run_seeded, kernel, seed) if is_seeded else kernel)(call))

@@ -17,6 +17,8 @@ from dispatchguard.verification.closeness import is_inexact
 
 HEALTHY = "healthy"
 UNFORESEEN = "unforeseen"  # an empty result that the shapes do not predict
+# Integer arguments that choose a code path.
+MODES = frozenset({"reduction", "mode", "interpolation_mode", "padding_mode"})
 # (argument, key of a test or "" for equality, value)
 Fact = tuple[str, str, Any]
 
@@ -80,6 +82,10 @@ def _facts(call: Call, dtype: torch.dtype, layout: str) -> Iterator[Fact]:
         elif isinstance(value, Tensor):
             yield from [(name, "dtype", dtype_name(value.dtype))] * (value.dtype != dtype)
             yield from [(name, "rank", 0)] * (value.dim() == 0)
+        elif name in MODES and isinstance(value, int):
+            yield name, "", value
+        elif name == "padding" and isinstance(value, list) and any(value):
+            yield name, "above", 0
         elif layout == UNFORESEEN and argument.type == "int" and name != "dim" and value == 0:
             yield name, "", 0
 
@@ -88,12 +94,15 @@ def traits_of(call: Call, has_empty_result: bool = False) -> Traits:
     operands = [(argument.name, tensor) for argument, tensor in call.tensors if not argument.is_out]
     data = [(name, tensor) for name, tensor in operands if name not in SELECTORS] or operands
     holder, dtype = (data[0][0], data[0][1].dtype) if data else ("", call.get("dtype"))
+    is_ambiguous = len(data) < len(operands) and not is_inexact(dtype)
+    if not operands and call.tensors:  # a rule's `dtypes` does not look at `out=`
+        holder, dtype, is_ambiguous = call.tensors[0][0].name, call.tensors[0][1].dtype, True
     layout = _layout(call, has_empty_result)
     return Traits(
         call.op.name,
         dtype_name(dtype) if dtype else "",
         layout,
-        holder if len(data) < len(operands) and not is_inexact(dtype) else "",
+        holder if is_ambiguous else "",
         frozenset(_facts(call, dtype, layout)),
         max((tensor.numel().bit_length() for _, tensor in operands), default=0),
     )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dispatchguard.policy.call import Call
+from dispatchguard.verification.closeness import is_inexact
 
 Invariant = Callable[[Call, list[Any]], list[Any]]
 _INVARIANTS: dict[str, Invariant] = {}
@@ -161,13 +162,21 @@ def _where_it_succeeded(call: Call, outputs: list[Any]) -> list[Any]:
 @_of("to_copy copy")
 def _converted(call: Call, outputs: list[Any]) -> list[Any]:
     source, (result,) = call.operands[-1], outputs
-    if result.is_floating_point() or result.is_complex() or result.dtype == torch.bool or source.dtype == torch.bool:
-        return outputs
-    if not (source.is_floating_point() or source.is_complex()):
+    if is_inexact(result.dtype) or result.dtype == torch.bool or not is_inexact(source.dtype):
         return outputs
     # C++ does not say what becomes of a number that the integer type cannot hold.
     bounds, numbers = torch.iinfo(result.dtype), source.real.double()
     return [result.long() * ((numbers >= bounds.min) & (numbers < bounds.max))]
+
+
+@_of("linspace logspace")
+def _spaced(call: Call, outputs: list[Any]) -> list[Any]:
+    # Cut to an integer, a point that was rounded to just below a whole number is off by one.
+    return outputs if is_inexact(outputs[0].dtype) else _form_only(outputs)
+
+
+def _form_only(outputs: list[Any]) -> list[Any]:
+    return [torch.zeros_like(output) for output in outputs]
 
 
 def _writes_twice(call: Call) -> bool:
@@ -193,4 +202,4 @@ def _scattered(call: Call, outputs: list[Any]) -> list[Any]:
     commutes = call.get("accumulate") or call.get("reduce") or "value" in call.op.arguments
     if commutes or ((values := call.get("values")) is not None and values.numel() == 1):
         return outputs
-    return [] if _writes_twice(call) else outputs
+    return _form_only(outputs) if _writes_twice(call) else outputs

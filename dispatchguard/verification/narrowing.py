@@ -33,13 +33,27 @@ class _Condition(NamedTuple):
     above: int | None = None  # elements
 
 
+def _holds(fact: Fact, traits: Traits) -> bool:
+    name, key, value = fact
+    return any((name, "", option) in traits.facts for option in value) if key == "one_of" else fact in traits.facts
+
+
+def _shared_facts(faulty: list[Traits]) -> list[Fact]:
+    words: dict[str, set[str]] = defaultdict(set)
+    for name, key, value in (facts := frozenset().union(*(traits.facts for traits in faulty))):
+        if not key and isinstance(value, str):
+            words[name].add(value)
+    choices = [(name, "one_of", tuple(sorted(options))) for name, options in words.items() if len(options) > 1]
+    return sorted((fact for fact in (*facts, *choices) if all(_holds(fact, traits) for traits in faulty)), key=repr)
+
+
 def _narrowed(layout: str, faulty: list[Traits], healthy: list[Traits]) -> _Condition:
     """A fact is used only if all faulty calls share it and it clears most of the healthy ones: less may be chance."""
-    common = sorted(frozenset.intersection(*(traits.facts for traits in faulty)), key=repr)
+    common = _shared_facts(faulty)
     facts: list[Fact] = []
     while healthy and common and len(facts) < _MOST_FACTS:
-        fact = min(common, key=lambda fact: sum(fact in traits.facts for traits in healthy))
-        left = [traits for traits in healthy if fact in traits.facts]
+        fact = min(common, key=lambda fact: sum(_holds(fact, traits) for traits in healthy))
+        left = [traits for traits in healthy if _holds(fact, traits)]
         if 2 * len(left) > len(healthy):
             break
         facts.append(fact)
@@ -85,7 +99,9 @@ def _op_names(overloads: set[str]) -> list[str]:
 
 
 def _keys(condition: _Condition, holder: str, dtypes: tuple[str, ...]) -> dict[str, Any]:
-    when: dict[str, Any] = {name: {key: value} if key else value for name, key, value in condition.facts}
+    when: dict[str, Any] = msgspec.to_builtins(
+        {name: {key: value} if key else value for name, key, value in condition.facts}
+    )
     if holder:
         when[holder] = when.get(holder, {}) | {"dtype": {"one_of": list(dtypes)}}
     keys: dict[str, Any] = {"dtypes": list(dtypes)} if all(dtypes) and not holder else {}
@@ -137,7 +153,8 @@ def rules_from(sightings: Iterable[Sighting], prefix: str) -> list[Rule]:
     rules, taken = [], Counter[str]()
     for (_, kind, condition, holder, dtypes), group in merged.items():
         first, ops = group[0], _op_names({fault.traits.op for fault in group})
-        topic = condition.layout if condition.layout in _EMPTY else _family(ops[0])
+        topic = _family(ops[0]) if len(set(map(_family, ops))) == 1 else "-".join(dtypes[:2])
+        topic = condition.layout if condition.layout in _EMPTY else topic or "several"
         name = f"{prefix}-{topic}-{kind}".lower().replace("_", "-").replace(" ", "-")
         taken[name] += 1
         reason = f"The device {_KINDS[kind]} these calls{_LAYOUTS[condition.layout][0]}"

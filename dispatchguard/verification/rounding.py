@@ -55,10 +55,10 @@ def beyond_rounding(call: Call, actual: Tensor, expected: Tensor, run: Callable[
         shifts = [_MARGIN * (run(_in_double(call, nudge)) - exact) for _ in range(_TRIALS)]
     except (RuntimeError, TypeError):
         return far
-    shifts.append(2 * (widened(expected) - exact))
-    slack = torch.stack(shifts).abs().nan_to_num(0, 0, 0).amax(0)
+    own_error = 2 * (widened(expected) - exact).abs().nan_to_num(0, 0, 0)
+    slack = torch.stack(shifts).abs().nan_to_num(0, 0, 0).amax(0) + own_error
     if "pointwise" not in call.op.tags:  # a few trials can miss one element's spread, but not that of all
-        slack = slack + slack.square().mean().sqrt()
+        slack = slack + slack.square().mean().sqrt() + own_error.max()
     # A formula such as 1 + tanh(x) loses a small result in the rounding of its terms.
     sizes = [typical(tensor) for tensor in call.operands if is_inexact(tensor.dtype)]
     slack = slack + epsilon * min([1.0, *sizes])
