@@ -12,6 +12,7 @@ from dispatchguard.policy.call import Call
 
 Predicate = Callable[[Call], bool]
 PREDICATES: dict[str, Predicate] = {}
+_STATISTICS = ("mean", "rstd")
 
 
 def predicate(function: Predicate) -> Predicate:
@@ -22,7 +23,9 @@ def predicate(function: Predicate) -> Predicate:
 @predicate
 def mixed_float_dtypes(call: Call) -> bool:
     """Floating-point operands differ in dtype."""
-    return len({tensor.dtype for tensor in call.operands if tensor.is_floating_point()}) > 1
+    # Layer norm picks the dtype of its own saved statistics, and under torch.compile that is always float32.
+    given = (tensor for argument, tensor in call.tensors if not argument.is_out and argument.name not in _STATISTICS)
+    return len({tensor.dtype for tensor in given if tensor.is_floating_point()}) > 1
 
 
 def span(tensor: Tensor) -> int:
