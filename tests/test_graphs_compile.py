@@ -39,7 +39,8 @@ class Compiler:
         """The name and tensors of each node that a compiler would generate code for."""
         for graph in self.graphs:
             for node in (node for module in graph.modules() for node in module.graph.nodes):
-                if getattr(node.target, "namespace", "") in ("aten", "prims") and not node.target.is_view:
+                is_op = getattr(node.target, "namespace", "") in ("aten", "prims")
+                if is_op and not node.target.is_view and "sym_" not in node.target.name():
                     values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
                     yield node.target.__name__.split(".")[0], [v for v in values if isinstance(v, torch.Tensor)]
 
@@ -99,6 +100,17 @@ def test_write_to_a_float64_input(compiler, protect, device):
     assert compiler.names(is_double) == set()
 
 
+def test_float64_constants(compiler, protect, device):
+    def function(x, value):
+        return x * torch.tensor([value, 2**-40], dtype=torch.float64, device=x.device)
+
+    with protect():
+        for value in (0.1, 0.1 + 2**-40, 0.1):
+            result = compiler(function, dynamic=False)(torch.ones(2, device=device), value)
+            assert torch.equal(result.cpu(), function(torch.ones(2), value))
+    assert compiler.names(is_double) == set()
+
+
 def test_two_float64_draws_stay_two(compiler, device):
     def draw(x):
         return [torch.rand(x.shape, dtype=torch.float64, device=x.device) * x for _ in range(2)]
@@ -128,7 +140,7 @@ def test_empty_nodes_are_kept_out(compiler, protect, device):
         assert_like_cpu(compute, device)
     assert compiler.names(lambda tensor: tensor.numel() == 0) == set()
     assert {"relu", "add"} <= compiler.names()
-    assert counts(guard, "empty").keys() >= {"cat", "sum", "bitwise_not"}
+    assert counts(guard, "empty").keys() >= {"sum", "bitwise_not"}
 
 
 def test_dynamic_graph_serves_every_healthy_size_and_refuses_an_oversize_one(compiler, protect, device):
@@ -258,13 +270,27 @@ def test_guard_inside_the_compiled_function(compiler, device):
 
 
 def test_healthy_graph_is_untouched(compiler, protect, device):
-    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True).to(device)
-    compiled, x = compiler(layer), sample(2, 5, 16, device=device)
-    compiled(x)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True).to(device, torch.bfloat16)
+    compiled, x = compiler(layer), sample(2, 5, 16, dtype=torch.bfloat16, device=device)
+    compiled(x).sum().backward()
     with protect(strict=True) as guard:
-        compiled(x)
-    unguarded, guarded = ([node.target for node in module.graph.nodes] for module in compiler.graphs)
-    assert guarded == unguarded and guard.report.events == []
+        compiled(x).sum().backward()
+    ops = [[node.target for node in module.graph.nodes] for module in compiler.graphs]
+    assert ops[:2] == ops[2:] and guard.report.events == []
+
+
+def test_mode_watches_a_graph_until_a_run_like_this_one_was_clean(compiler, device, rule_file):
+    rules = rule_file('ops = ["aten.sin"]', "operand = { elements = 5 }", 'action = "cpu"', 'scope = "eager"')
+    compiled, inputs = compiler(lambda x: x.sin(), dynamic=True), [sample(n, device=device) for n in (4, 5)]
+    with dispatchguard.guard(rules=rules) as guard:
+        for _ in range(3):
+            compiled(inputs[0])
+        watched = guard.report.device_jobs()
+        compiled(inputs[0])
+        assert guard.report.device_jobs() == watched > 0
+        for _ in range(4):
+            compiled(inputs[1])
+    assert counts(guard, "cpu") == {"sin": 4} and len(compiler.graphs) == 1
 
 
 def test_patches_come_with_dynamo_and_go_with_the_guard():

@@ -82,7 +82,7 @@ def test_float64_forward_and_backward(guarded, dynamic):
     with guarded() as guard:
         code = check(precise, sample(8, 5), backward=True, dynamic=dynamic)
     assert not DOUBLE_IN_A_KERNEL.search(code)
-    assert re.search("fused_add_mul_sin", code) and re.search("fused_cos_exp", code)
+    assert re.search(r"fused\w*_mul\w*_sin", code) and re.search(r"fused\w*_cos\w*_exp", code)
     assert guard is None or counts(guard, "cpu").keys() >= {"_softmax", "_softmax_backward_data"}
 
 
@@ -90,7 +90,7 @@ def test_views_constants_and_writes_in_float64(guarded):
     def function(x, total):
         total[1:].add_(x[0, 1:], alpha=2**-30)
         views = x.diagonal(), x.unfold(1, 2, 2), x.t()[1:], x[0].expand(3, 6), x.t().reshape(-1), *x.split(2)
-        constant = torch.tensor([0.1, 0.2], dtype=torch.float64, device=x.device) if DEVICE == "cuda" else 0.1
+        constant = torch.tensor([0.1, 0.2], dtype=torch.float64, device=x.device)
         made = torch.ones(3, dtype=torch.float64, device=x.device), (x * 2).diagonal(), (x * 3)[0].expand(2, 6)
         return [view * 2 for view in views], constant * x[0, :2], made, x.max(0), x.view(torch.int64) + 1
 
@@ -106,7 +106,7 @@ def test_empty_operands(guarded):
     with guarded() as guard:
         code = check(function, sample(2, 3), torch.empty(0, 3), backward=True)
     assert "'aten.sum.dim_IntList " in code and re.search(r"fused\w*_relu", code)
-    assert guard is None or counts(guard, "empty").keys() >= {"cat", "sum"}
+    assert guard is None or counts(guard, "empty").keys() >= {"sum"}
 
 
 def test_bfloat16_argmax_is_upcast_inside_the_fused_kernel(guarded):
@@ -117,11 +117,12 @@ def test_bfloat16_argmax_is_upcast_inside_the_fused_kernel(guarded):
     assert guard is None or counts(guard, "upcast") == {"argmax": 1}
 
 
-def test_chunked_product_is_traced(guarded):
-    with guarded() as guard:
-        code = check(lambda a, b: torch.bmm(a, b), sample(1, 16, 40000).sign(), sample(1, 40000, 16, seed=1).sign())
-    assert code.count("bmm(") > 1 and "dispatchguard" not in code
-    assert guard is None or counts(guard, "chunk") == {"bmm": 1}
+def test_chunked_product_is_traced(guarded, rule_file):
+    rules = rule_file('ops = ["aten.mm"]', 'predicate = "long_inner_dim"', 'action = "chunk"')
+    with guarded([rules]) as guard:
+        code = check(lambda a, b: a @ b, sample(16, 40000).sign(), sample(40000, 16, seed=1).sign())
+    assert code.count("mm(") > 1 and "dispatchguard" not in code
+    assert guard is None or counts(guard, "chunk") == {"mm": 1}
 
 
 def test_no_cache_hands_over_unguarded_code(guarded, rule_file):

@@ -104,7 +104,7 @@ def answering(environment: Any, answer: Callable[[Any, bool], bool]) -> Iterator
 
 
 def _equality(expression: Any, value: Any) -> Any:
-    import sympy
+    import sympy  # type: ignore[import-untyped]
 
     return sympy.Eq(expression, value)
 

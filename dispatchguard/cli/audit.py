@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+from typing import Any
 
 from dispatchguard.cli.options import add_rule_options
 
@@ -24,7 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
     from dispatchguard.graphs.auditing import audit
     from dispatchguard.graphs.targets import ExportTarget
 
-    options = {"rules": arguments.rules or (), "ignore": arguments.ignore or ()}
+    options: dict[str, Any] = {"rules": arguments.rules or (), "ignore": arguments.ignore or ()}
     ExportTarget(arguments.target, **options)  # a mistake here should not wait for gigabytes to load
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback for each format that it tries
     report = audit(programs.load(arguments.program), target=arguments.target, **options)

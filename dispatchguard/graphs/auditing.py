@@ -115,8 +115,8 @@ class _Survey:
             assert isinstance(body, Node)
             return self._walk(value_of(body), [stages[o] if isinstance(o, Node) else _Stage() for o in operands])
         if name is not None:  # control flow runs on the CPU, and each branch is partitioned apart
-            for body in _bodies(node):
-                self.count_partitions(body)
+            for branch in _bodies(node):
+                self.count_partitions(branch)
             return _after(ready, on_target=False)
         return _latest(ready)
 

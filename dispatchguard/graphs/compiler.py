@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import wrapt
 from torch.fx import GraphModule, Node
@@ -18,28 +18,18 @@ from dispatchguard._torch.graphs import (
     operator_behind,
 )
 from dispatchguard.graphs.nodes import call_of, graph_modules, source_line
-from dispatchguard.graphs.opaque import can_keep_out, from_line, keep_out
+from dispatchguard.graphs.opaque import can_keep_out, keep_out
+from dispatchguard.graphs.running import Applied, Runner, repeats_its_calls
 from dispatchguard.graphs.sizes import UNDECIDED
-from dispatchguard.graphs.splicing import has_constants, splice, traced
-from dispatchguard.graphs.switch import active_engine
+from dispatchguard.graphs.splicing import has_constants, remedy_for, splice, traced
 from dispatchguard.intercept.patches import Args, Kwargs
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.decide import Verdict, decide, gap_of
 from dispatchguard.policy.model import Rule
 from dispatchguard.policy.policy import Policy
 from dispatchguard.remedies.on_device import ON_DEVICE
-from dispatchguard.report.events import Location
 
 log = logging.getLogger("dispatchguard")
-
-
-class _Applied(NamedTuple):
-    """A remedy that was traced into the graph."""
-
-    op: str
-    verdict: Verdict
-    where: Location
-    in_backward: bool
 
 
 @lru_cache(maxsize=32)
@@ -54,7 +44,7 @@ class Compilation:
         self._policy = policy and _for_graphs(policy)
         self._kept = list(map(_for_graphs, kept))
         self._decompositions: Decompositions = {}
-        self._applied: list[_Applied] = []
+        self._applied: list[Applied] = []
 
     def lower(self, lower: Callable[..., Any], args: Args, options: Kwargs) -> Any:
         """Calls AOTAutograd with the pass put ahead of each of the backend's own steps."""
@@ -99,9 +89,9 @@ class Compilation:
         if kind == "inference":
             self._guard_graph(module, writes=False)
         self._guard_graph(module, writes=True)  # only now, since the partitioner knows a write by its op
-        compiled = compiler(module, *args, **kwargs)
         applied = [each for each in self._applied if each.in_backward == (kind == "backward")]
-        return wrapt.FunctionWrapper(compiled, partial(_run_and_report, applied)) if applied else compiled
+        runner = Runner(applied, repeats_its_calls(module))
+        return wrapt.FunctionWrapper(compiler(module, *args, **kwargs), runner.run)
 
     def _guard_graph(self, root: GraphModule, writes: bool) -> None:
         for module in graph_modules(root):
@@ -118,7 +108,7 @@ class Compilation:
         entry = verdict.entry
         if not writes and entry.id not in applying and (graph := self._traced_remedy(node, verdict)):
             in_backward = node.meta.get("partitioner_tag") == "is_backward"
-            self._applied.append(_Applied(call.op.name, verdict, source_line(node), in_backward))
+            self._applied.append(Applied(call.op.name, verdict, source_line(node), in_backward))
             for added in splice(node, graph):
                 self._guard_node(added, writes, applying | {entry.id})
         elif can_keep_out(node, call):
@@ -133,16 +123,8 @@ class Compilation:
         if verdict.action not in ON_DEVICE or verdict.action == "contiguous" or not isinstance(verdict.entry, Rule):
             return None
         try:
-            remedy = partial(ON_DEVICE[verdict.action], entry=verdict.entry)
-            graph = traced(node, remedy, self._decompositions, functional=True)
+            graph = traced(node, remedy_for(verdict), self._decompositions, functional=True)
         except Exception:
             log.debug("dispatchguard: the remedy of %s cannot be traced", verdict.entry.id, exc_info=True)
             return None
         return None if graph is None or has_constants(graph) else graph
-
-
-def _run_and_report(applied: list[_Applied], run: Callable[..., Any], _: object, args: Args, kwargs: Kwargs) -> Any:
-    if (engine := active_engine()) is not None:
-        for op, verdict, where, _ in applied:
-            from_line(where)(partial(engine.recorder.record, op, verdict.entry, verdict.action, verdict.detail))
-    return run(*args, **kwargs)

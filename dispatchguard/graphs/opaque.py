@@ -42,7 +42,7 @@ class _Slot:
 
 class _Site(NamedTuple):
     op: Operator
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    arguments: Any  # args and kwargs
     layouts: tuple[tuple[int, tuple[int, ...] | None], ...]  # each tensor among the results: its place and dim order
     where: Location
     needs_compiled_rules: bool
@@ -127,7 +127,6 @@ def can_keep_out(node: Node, call: TracedCall) -> bool:
     results = tree_leaves(call.result)
     return (
         not node.meta.get("unbacked_bindings")
-        and call.op.packet != "aten.lift_fresh_copy"  # reads a constant, which tracing makes on the CPU and then moves
         and all(result is None or isinstance(result, Tensor) for result in results)
         and (bool(call.op.written) or any(isinstance(result, Tensor) for result in results))
         and all(isinstance(value_of(each), (Tensor, *SYMBOLS, int, float)) for each in node.all_input_nodes)
@@ -146,7 +145,12 @@ def keep_out(node: Node, call: TracedCall, needs_compiled_rules: bool) -> None:
     lists: dict[str, list[Node]] = {"read": [], "numbers": [], "written": []}
     changed = {id(tensor) for argument, tensor in call.tensors if argument.written}
 
-    def slot(each: Node) -> _Slot:
+    constants = []
+
+    def slot(each: Node) -> Any:
+        if call.op.packet == "aten.lift_fresh_copy":  # a compiler would build a small constant in a kernel
+            constants.append(operator.attrgetter(str(each.target))(node.graph.owning_module))
+            return constants[-1]
         value = value_of(each)
         source = "written" if id(value) in changed else "read" if isinstance(value, Tensor) else "numbers"
         lists[source].append(each)
@@ -156,7 +160,8 @@ def keep_out(node: Node, call: TracedCall, needs_compiled_rules: bool) -> None:
     layouts = tuple((place, _dim_order(leaf)) for place, leaf in enumerate(leaves) if leaf is not None)
     site = _Site(call.op, arguments_of(node, slot), layouts, source_line(node), needs_compiled_rules)
     # With the node's name in it, two draws of random numbers are never taken for one.
-    key = f"{call.op.name} {hashlib.sha256(repr((node.name, site)).encode()).hexdigest()[:16]}"
+    content = repr((node.name, site._replace(arguments=list(map(id, constants))) if constants else site))
+    key = f"{call.op.name} {hashlib.sha256(content.encode()).hexdigest()[:16]}"
     _sites[key] = site
 
     devices = [tensor.device for tensor in tensors_in([call.result, call.operands])]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from dispatchguard._torch.graphs import following_replacements, with_graph
 from dispatchguard.graphs import programs
 from dispatchguard.graphs.nodes import call_of, graph_modules
 from dispatchguard.graphs.sizes import Judgement, assuming
-from dispatchguard.graphs.splicing import has_constants, splice, traced
+from dispatchguard.graphs.splicing import has_constants, remedy_for, splice, traced
 from dispatchguard.graphs.steps import Inspector
 from dispatchguard.graphs.targets import ExportTarget, Ids, Rules
 from dispatchguard.policy.call import Call
@@ -85,8 +84,7 @@ class _Rewriter:
             if target.opens(call.op) and not call.op.written:
                 self._replace(node, call, target.inside, applying)
         elif _has_remedy(judgement):
-            entry, action, _ = judgement.verdict
-            self._replace(node, call, partial(ON_DEVICE[action], entry=entry), applying | {entry.id})
+            self._replace(node, call, remedy_for(judgement.verdict), applying | {judgement.verdict.entry.id})
 
     def _replace(self, node: Node, call: TracedCall, compute: Callable[[Call], Any], applying: frozenset[str]) -> None:
         with assuming((call.args, call.kwargs, call.result), {}) as assumed:

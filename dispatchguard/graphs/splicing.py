@@ -12,6 +12,8 @@ from torch.fx import Node
 from dispatchguard._torch.graphs import Decompositions, operator_behind, trace, tree_leaves
 from dispatchguard.graphs.nodes import arguments_of, value_of
 from dispatchguard.policy.call import Call
+from dispatchguard.policy.decide import Verdict
+from dispatchguard.remedies.on_device import ON_DEVICE
 
 # What describes a node's own value and arguments. The rest says where it came from, and passes to its replacements.
 _OWN_META = frozenset({"val", "tensor_meta", "eager_input_vals", "unbacked_bindings"})
@@ -37,7 +39,7 @@ def traced(
         result = compute(Call(op, *arguments_of(node, dict(zip(inputs, values, strict=True)).__getitem__)))
         if result is NotImplemented:
             raise _Declined
-        return [_strided_like(*pair) for pair in zip(tree_leaves(result), tree_leaves(value_of(node)), strict=True)]
+        return [_like(*pair) for pair in zip(tree_leaves(result), tree_leaves(value_of(node)), strict=True)]
 
     try:
         return trace(function, list(map(value_of, inputs)), decompositions, functional).graph
@@ -45,17 +47,21 @@ def traced(
         return None
 
 
-def _strided_like(result: Any, model: Any) -> Any:
-    """Later views were traced for the original's strides."""
+def _like(result: Any, model: Any) -> Any:
+    """Later nodes were traced for the original's dtype and strides."""
     if not isinstance(result, torch.Tensor) or not isinstance(model, torch.Tensor) or result.dim() != model.dim():
         return result
-    return in_dim_order(result, model.dim_order())
+    return in_dim_order(result if result.dtype == model.dtype else result.to(model.dtype), model.dim_order())
 
 
 def in_dim_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     if tensor.permute(order).is_contiguous():
         return tensor
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def remedy_for(verdict: Verdict) -> Callable[[Call], Any]:
+    return lambda call: ON_DEVICE[verdict.action](call, verdict.entry)
 
 
 def splice(node: Node, graph: torch.fx.Graph) -> list[Node]:
@@ -77,15 +83,12 @@ def has_constants(graph: torch.fx.Graph) -> bool:
 
 
 def replace(node: Node, results: list[Any]) -> None:
-    """`results` has a node, or None, for each of the node's results."""
+    """`results` has a node for each of the node's results, or None for a gradient that was not asked for."""
     if isinstance(value_of(node), list | tuple):
         for user in list(node.users):
-            assert user.target is operator.getitem
-            if (result := results[user.args[1]]) is not None or not user.users:  # type: ignore[call-overload, index]
-                user.replace_all_uses_with(result)
-            else:
-                for reader in list(user.users):  # an absent gradient that the graph hands on
-                    reader.args = torch.fx.map_arg(reader.args, lambda each: None if each is user else each)  # noqa: B023
+            source, position = user.args
+            assert user.target is operator.getitem and source is node and isinstance(position, int)
+            user.replace_all_uses_with(results[position])
             node.graph.erase_node(user)
     elif node.users:
         node.replace_all_uses_with(results[0])

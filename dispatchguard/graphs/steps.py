@@ -108,7 +108,7 @@ class Inspector:
         return [step._replace(judgement=self.target.judge(step.call, as_whole=True)) for step in steps]
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         layout = (value.stride(), value.storage_offset()) if value.layout is torch.strided else value.layout
         return value.dtype, str((value.shape, layout))
