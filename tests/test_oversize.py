@@ -26,7 +26,7 @@ TOO_LARGE = {
     "pad": lambda d: F.pad(one(d), (0, HUGE)),
     "interpolate": lambda d: F.interpolate(one(d).float().view(1, 1, 1), size=HUGE),
     "expand then sum": lambda d: one(d).expand(HUGE).sum(),
-    "expand then convert": lambda d: one(d).expand(HUGE).float(),
+    "expand then convert": lambda d: torch.empty(1, device=d).expand(HUGE).copy_(one(d).expand(HUGE)),
     "rank of a result": lambda d: torch.ones([1] * 17, device=d),
     "rank of an operand": lambda d: one(d).view([1] * 17).sum(),
 }

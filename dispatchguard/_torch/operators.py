@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ all_operator_names = private("_C._dispatch_get_all_op_names")
 names_with_kernel = private("_C._dispatch_get_registrations_for_dispatch_key")
 is_dispatched = private("_C._dispatch_has_kernel")  # TorchScript adds overloads of its own, such as add.int
 _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
+_call_boxed = private("_C._dispatch_call_boxed")
 _takes_numbers = private("_C._should_allow_numbers_as_tensors")
 _DisableTorchDispatch = private("_C._DisableTorchDispatch")
 _DisableTorchFunction = private("_C.DisableTorchFunction")
@@ -56,6 +57,8 @@ class Operator:
         self.is_view: bool = overload.is_view
         self.result_count = len(schema.returns)
         self.takes_numbers: bool = _takes_numbers(self.packet.rpartition(".")[2]) and self.namespace == "aten"
+        # Skips overload resolution and torch function handling, but takes no number in place of a tensor.
+        self.run_boxed = partial(_call_boxed, overload._handle)
         self.arguments = {
             argument.name: Argument(
                 name=argument.name,

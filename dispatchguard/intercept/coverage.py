@@ -7,9 +7,11 @@ from dispatchguard._torch.operators import (
     IMPLICIT,
     STRUCTURED,
     all_operator_names,
+    find_operator,
     has_kernel,
     names_with_kernel,
 )
+from dispatchguard.policy.insides import has_known_insides, has_rules_of_its_own
 from dispatchguard.policy.names import keys_of
 from dispatchguard.policy.policy import Policy
 from dispatchguard.policy.roles import NEVER_ROUTED, NOT_JOBS, TRANSFERS
@@ -24,6 +26,10 @@ _VIEWS = frozenset(
 _ALLOCATIONS = ("aten.empty", "aten.empty_strided")
 
 
+def is_trusted(policy: Policy, name: str) -> bool:
+    return not policy.trusted_keys.isdisjoint(keys_of(name))
+
+
 def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> bool:
     packet, overload = keys_of(name)
     if overload == "aten.view.dtype":
@@ -36,8 +42,11 @@ def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> boo
     if not has_own_kernel and has_kernel(name, IMPLICIT):
         return False  # a kernel here would cut the op off from its backward; the ops inside it are hooked
     if packet in policy.named_keys or overload in policy.named_keys:
-        return has_own_kernel or any(has_kernel(name, key) for key in ("CPU", EXPLICIT, STRUCTURED))
-    if trusts and (packet in policy.trusted_keys or overload in policy.trusted_keys):
+        if has_own_kernel or not has_known_insides(packet, overload):
+            return has_own_kernel or any(has_kernel(name, key) for key in ("CPU", EXPLICIT, STRUCTURED))
+        if has_rules_of_its_own(policy, find_operator(name)):
+            return True
+    if trusts and is_trusted(policy, name):
         return False
     if packet in _ALLOCATIONS:
         return has_own_kernel and bool(policy.gaps or policy.limits)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from dispatchguard._torch.hooks import KERNEL_WAS_REMOVED, kernel_for
 from dispatchguard._torch.modes import KeySet, key_set, mode_depth, modes_lifted, never_compiled
-from dispatchguard._torch.operators import EXPLICIT, Operator, find_operator
+from dispatchguard._torch.operators import EXPLICIT, find_operator
 from dispatchguard.intercept.engine import thread
 from dispatchguard.intercept.route import Route
 from dispatchguard.policy.call import Call, with_wrapped_numbers
@@ -25,14 +28,13 @@ _TIDY_EVERY = 4095
 class Hook:
     """Safe to call at any time: a thread may be on its way in when the hook is taken out."""
 
-    __slots__ = ("_keys", "_op", "_original", "name", "route", "table")
+    __slots__ = ("_kernel", "_op", "_original", "_takes_numbers", "name", "route", "table")
 
     def __init__(self, table: HookTable, name: str) -> None:
         self.table = table
         self.name = name
         self.route: Route | None = None  # found at the first call, since a program uses few of the ops
         self._op: Any = None
-        self._keys: Any = None
         self._original: Callable[..., Any] = kernel_for(name, table.key) or self._no_kernel
 
     @never_compiled
@@ -40,15 +42,15 @@ class Hook:
         if mode_depth():
             return self._run_under_modes(args, kwargs)
         route = self.route or self._prepare()
-        if route is None or not route.clears(args, kwargs):
+        if route is None or not route.clears_hooked(args, kwargs):
             return self._handle(Call(self._op, args, kwargs))
         route.cleared = count = route.cleared + 1
         if not count & _TIDY_EVERY:
             self.table.tidy()
         try:
-            if self._op.takes_numbers:
-                return self._original(self._keys, *with_wrapped_numbers(self._op, args), **kwargs)
-            return self._original(self._keys, *args, **kwargs)
+            if self._takes_numbers and (type(args[0]) is not Tensor or type(args[1]) is not Tensor):
+                return self._kernel(*with_wrapped_numbers(self._op, args), **kwargs)
+            return self._kernel(*args, **kwargs) if kwargs else self._kernel(*args)
         except Exception as error:
             return self._rescue(Call(self._op, args, kwargs), error)
 
@@ -59,7 +61,11 @@ class Hook:
             return self.run(*(args[1:] if args and isinstance(args[0], KeySet) else args), **kwargs)
 
     def _prepare(self) -> Route | None:
-        self._op, self._keys = self._op or find_operator(self.name), key_set(self.table.key)
+        if self._op is None:
+            op = find_operator(self.name)
+            self._kernel = partial(self._original, key_set(self.table.key))
+            self._takes_numbers = op.takes_numbers and sum(not a.keyword_only for a in op.tensor_arguments) > 1
+            self._op = op
         return self.table.route_for(self, self._op)
 
     def _handle(self, call: Call) -> Any:
@@ -87,9 +93,8 @@ class Hook:
         raise NotImplementedError(f"Could not run '{self.name}' with arguments from the '{self.table.key}' backend.")
 
     def native(self, call: Call) -> Any:
-        op: Operator = call.op
         try:
-            return self._original(self._keys, *with_wrapped_numbers(op, call.args), **call.kwargs)
+            return self._kernel(*with_wrapped_numbers(call.op, call.args), **call.kwargs)
         except RuntimeError as error:
             if KERNEL_WAS_REMOVED not in str(error):
                 raise

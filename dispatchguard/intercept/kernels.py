@@ -19,6 +19,7 @@ from dispatchguard.locks import fork_safe_lock
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.decide import gap_of
 from dispatchguard.policy.policy import Policy
+from dispatchguard.policy.screen import screen_for
 
 _lock = fork_safe_lock()
 
@@ -123,6 +124,9 @@ class HookTable:
             if others := [e.route(op) for e in engines if not e.policy.gaps.keys() <= first.policy.gaps.keys()]:
                 routes = [route, *others]
                 route = Route(route.plan, lambda args, kwargs: all(each.clears(args, kwargs) for each in routes))
+            is_trusted = all(engine.trusts for engine in engines) and coverage.is_trusted(first.policy, hook.name)
+            lean = is_trusted and not route.refused
+            route.clears_hooked = screen_for(first.policy, route.plan, trusted=True) if lean else route.clears
             hook.route = route
             return route
 

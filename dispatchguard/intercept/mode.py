@@ -11,15 +11,16 @@ import torch
 
 from dispatchguard._torch import modes
 from dispatchguard._torch.modes import mode_depth, never_compiled, pop_mode, push_mode, set_key_excluded
-from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, OpOverload, operator_of
+from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, Operator, OpOverload, operator_of
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.route import Route
 from dispatchguard.policy.call import Call, with_wrapped_numbers
 from dispatchguard.policy.decide import involves_device
-from dispatchguard.policy.insides import is_shallow
 from dispatchguard.policy.roles import Role
+from dispatchguard.policy.screen import speaks_for_insides
 
-_CONJUGATE, _NEGATIVE, _ZERO_TENSOR = modes.LAZY_BITS
+# The route, unless the op is unguarded; how to run a cleared call; the keys to switch on.
+_Entry = tuple[Any, Any, tuple[Any, ...]]
+_NO_KEYWORDS: dict[str, Any] = {}
 _RESTORABLE = modes.AUTOCAST | modes.VERSION_COUNTING
 
 
@@ -40,18 +41,16 @@ class GuardMode(modes.QuietMode):
     def serve(self, engines: list[Engine]) -> None:
         """Takes the engines of the enclosing blocks, outermost first."""
         self.engines, self.engine = engines, engines[-1]
-        # By the overload's id: its route (None if unguarded), how to call it, and whether that is all it takes.
-        self._table: dict[int, tuple[Any, Callable[..., Any], bool]] = {}
+        self._table: dict[int, _Entry] = {}  # by the overload's id
 
     @never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
         try:
-            route, run, is_direct = self._table[id(func)]
+            route, run, keys = self._table[id(func)]
         except KeyError:
             if not isinstance(func, OpOverload):
-                return self._higher_order(func, args, kwargs)
-            route, run, is_direct = self._learn(func)
+                return self._higher_order(func, args, kwargs or {})
+            route, run, keys = self._learn(func)
         if route is None:
             return run(*args, **kwargs)
         # This mode is the lowest of the user's, so what remains is a fake, functional or proxy mode: nothing will run.
@@ -59,26 +58,38 @@ class GuardMode(modes.QuietMode):
             return Call(route.plan.op, args, kwargs).run()
         if types:
             return NotImplemented  # the subclass unwraps itself with this mode on
-        # A handler starts with these off, and kernels that make conjugate views inside would go wrong.
-        set_key_excluded(_CONJUGATE, False)
-        set_key_excluded(_NEGATIVE, False)
-        set_key_excluded(_ZERO_TENSOR, False)
-        if not route.clears(args, kwargs):
-            return self.engine.handle(route, Call(route.plan.op, args, kwargs), self)
-        route.cleared += 1
-        try:
-            return run(*args, **kwargs) if is_direct else self.native(Call(route.plan.op, args, kwargs))
-        except Exception as error:
-            return self.engine.rescue(route, Call(route.plan.op, args, kwargs), self, error)
+        if route.clears(args, kwargs):
+            route.cleared += 1
+            for key in keys:
+                set_key_excluded(key, False)
+            try:
+                return run(*args, **kwargs) if kwargs else run(*args)
+            except Exception as error:
+                return self.engine.rescue(route, Call(route.plan.op, args, kwargs), self, error)
+        for key in modes.LAZY_BITS:
+            set_key_excluded(key, False)
+        return self.engine.handle(route, Call(route.plan.op, args, kwargs), self)
 
-    def _learn(self, func: Any) -> tuple[Route | None, Callable[..., Any], bool]:
-        op = operator_of(func)
-        route = self.engine.route(op)
+    def _learn(self, func: Any) -> _Entry:
+        op, engine = operator_of(func), self.engine
+        route = engine.route(op)
         role = route.plan.role
-        is_opened = role in (Role.COMPOSITE, Role.DECOMPOSED) and not is_shallow(self.engine.policy, op)
-        entry = None if role is Role.UNGUARDED else route, op.run, not is_opened and not op.writes_lists
+        run: Any = op.run if op.takes_numbers or role is Role.UNGUARDED else op.run_boxed
+        if role is Role.UNGUARDED:
+            entry: _Entry = None, run, ()
+        elif role in (Role.COMPOSITE, Role.DECOMPOSED):
+            if engine.options.verify or not speaks_for_insides(engine.policy, op):
+                run = self._through_native(op)
+            elif role is Role.DECOMPOSED and op.is_view:
+                run = _as_tracked_view(run)
+            entry = route, run, modes.LAZY_BITS
+        else:
+            entry = route, self._through_native(op) if op.writes_lists else run, _lazy_bits_for(op, role)
         self._table[id(func)] = entry
         return entry
+
+    def _through_native(self, op: Operator) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.native(Call(op, args, kwargs))
 
     def native(self, call: Call) -> Any:
         role = self.engine.route(call.op).plan.role
@@ -127,6 +138,27 @@ class GuardMode(modes.QuietMode):
             return wrapt.FunctionWrapper(value, guarded) if is_function else value
 
         return func(*(args if mode_depth() else map(wrap, args)), **kwargs)
+
+
+def _lazy_bits_for(op: Operator, role: Role) -> tuple[Any, ...]:
+    """A handler starts with these keys off, and a kernel that makes a conjugate or negative view would go wrong.
+
+    Only copies are handed zero tensors, and an elementwise kernel takes no imaginary part of a conjugate.
+    """
+    if role is Role.ALLOCATION:
+        return ()
+    if role is not Role.JOB:
+        return modes.LAZY_BITS
+    return modes.LAZY_BITS[: 1 if "pointwise" in op.tags and not op.has_kernel("Negative") else 2]
+
+
+def _as_tracked_view(run: Callable[..., Any]) -> Callable[..., Any]:
+    def tracked(*args: Any, **kwargs: Any) -> Any:
+        if _thread.enclosing_keys is None:
+            set_key_excluded(modes.Key.ADInplaceOrView, False)  # so that the view shares its base's version counter
+        return run(*args, **kwargs)
+
+    return tracked
 
 
 def _keys_inside(call: Call, decomposes: bool) -> Any:

@@ -70,7 +70,7 @@ def remember(route: Route, call: Call, verdict: Verdict) -> None:
         route.refused.clear()
     by_dtypes = getattr(verdict.entry, "depends_on", None) == "dtypes"
     route.refused[_dtypes_and_flags(call) if by_dtypes else call.signature()] = verdict
-    route.clears = clears_nothing
+    route.clears = route.clears_hooked = clears_nothing
 
 
 def recall(policy: Policy, route: Route, call: Call) -> Verdict | None:

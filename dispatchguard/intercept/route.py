@@ -13,11 +13,12 @@ from dispatchguard.policy.screen import Screen
 
 
 class Route:
-    __slots__ = ("cleared", "clears", "plan", "refused")
+    __slots__ = ("cleared", "clears", "clears_hooked", "plan", "refused")
 
     def __init__(self, plan: Plan, clears: Screen) -> None:
         self.plan = plan
         self.clears = clears
+        self.clears_hooked = clears  # what a hook asks instead, which is less where the op is trusted
         self.cleared = 0  # calls that ran untouched
         self.refused: dict[Hashable, Verdict] = {}
 

@@ -32,11 +32,12 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 def with_wrapped_numbers(op: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Python sees a wrapped scalar as a plain number; most entry points want the tensor back."""
+    wrapped = [*args]
     for argument in op.tensor_arguments:
         at = argument.position
         if at < len(args) and type(args[at]) in NUMBERS:
-            args = (*args[:at], wrapped_number(args[at]), *args[at + 1 :])
-    return args
+            wrapped[at] = wrapped_number(args[at])
+    return tuple(wrapped)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -113,7 +113,10 @@ def _converts_on_device(policy: Policy, call: Call) -> bool:
 
 
 def _is_empty(call: Call, shape: Shape | None) -> bool:
-    return (shape is not None and 0 in shape) or any(tensor.numel() == 0 for tensor in call.operands)
+    if shape is not None and 0 in shape:
+        return True
+    # Metal's `cat` passes over empty members, which every key-value cache starts from.
+    return call.op.packet != "aten.cat" and any(tensor.numel() == 0 for tensor in call.operands)
 
 
 def gap_of(policy: Policy, call: Call) -> DtypeGap | None:

@@ -40,6 +40,7 @@ def op_key(name: str) -> str:
     return key if "." in key else f"aten.{key}"
 
 
+@cache
 def keys_of(qualified_name: str) -> tuple[str, str]:
     """The two keys that name an overload: every overload of its op, and it alone."""
     packet, _, overload = qualified_name.lower().partition(".")

@@ -75,12 +75,17 @@ def _per_dim(values: Sequence[int], count: int) -> Sequence[int]:
 
 
 def _windows(sizes: Shape, kernel: Shape, call: Call) -> list[int]:
-    stride, padding, dilation = (_per_dim(call[name], len(sizes)) for name in ("stride", "padding", "dilation"))
-    spans = [step * (width - 1) + 1 for step, width in zip(dilation, _per_dim(kernel, len(sizes)), strict=True)]
-    if call.get("transposed"):
-        extra = _per_dim(call["output_padding"], len(sizes))
-        return [(n - 1) * s - 2 * p + k + e for n, s, p, k, e in zip(sizes, stride, padding, spans, extra, strict=True)]
-    return [(n + 2 * p - k) // s + 1 for n, s, p, k in zip(sizes, stride, padding, spans, strict=True)]
+    strides, paddings, dilations = call["stride"], call["padding"], call["dilation"]
+    extras = call["output_padding"] if call.get("transposed") else None
+    counts = []
+    for dim, size in enumerate(sizes):  # a list of one value stands for every dimension
+        stride, padding = strides[dim % len(strides)], 2 * paddings[dim % len(paddings)]
+        span = dilations[dim % len(dilations)] * (kernel[dim % len(kernel)] - 1) + 1
+        if extras is None:
+            counts.append((size + padding - span) // stride + 1)
+        else:
+            counts.append((size - 1) * stride - padding + span + extras[dim % len(extras)])
+    return counts
 
 
 def _convolution(call: Call) -> Shape:
@@ -137,7 +142,7 @@ _SIZED: dict[str, ShapeFunction] = {
     "nonzero_static": lambda call: (call["size"], call["self"].dim()),
     "_pdist_forward": lambda call: (len(call["self"]) * (len(call["self"]) - 1) // 2,),
     "_fft_c2r": lambda call: _with(call["self"].shape, call["dim"][-1], call["last_dim_size"]),
-    "unfold_backward": lambda call: call["input_sizes"],
+    **_each("unfold_backward slice_backward select_backward", lambda call: call["input_sizes"]),
     "embedding_dense_backward": lambda call: (call["num_weights"], call["grad_output"].shape[-1]),
     **_each("tril_indices triu_indices", _triangle_indices),
     **_each("linspace logspace", _one_dim("steps")),
@@ -158,7 +163,8 @@ _COMBINED: dict[str, ShapeFunction] = {
 }
 
 
-SIZED_OPS = frozenset(f"aten.{name}" for name in _SIZED)
+# A gradient is the size of a tensor that exists, and the ops inside it need no hook in front of them.
+SIZED_OPS = frozenset(f"aten.{name}" for name in _SIZED if not name.endswith("_backward"))
 
 
 def _pointwise(call: Call) -> Shape:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dispatchguard._torch.operators import find_operator
-from dispatchguard.policy.call import Call, map_tensors, tensors_in
+from dispatchguard.policy.call import Call, tensors_in
 from dispatchguard.remedies import bits
 from dispatchguard.remedies.cpu import cpu_kernel, refuse_mixed_devices
 from dispatchguard.remedies.empty_cpu_faults import REPAIRED
@@ -46,8 +46,6 @@ def short_circuit(call: Call, trip: Trip) -> Any:
     refuse_mixed_devices(call, trip.device)
     name = call.op.packet.removeprefix("aten.").removesuffix("_")
     has_out = any(argument.is_out for argument in call.op.written)
-    if name == "cat" and any(tensor.numel() for tensor in call["tensors"]):
-        return partial(_cat_of_the_rest, call, _cat_dtype(call))
     if name.startswith("_fused_") and call.op.written and not call.op.result_count:
         return partial(_step_of_the_rest, call)
     if name == "native_batch_norm_backward" and not call["train"] and call["input"].numel():
@@ -114,23 +112,6 @@ def _scaled_self(call: Call, shape: torch.Size) -> Tensor:
     if not result.numel():
         return result
     return result.zero_() if beta == 0 else torch.mul(bias.expand(shape), beta, out=result)
-
-
-def _cat_dtype(call: Call) -> torch.dtype:
-    """Empty members still take part in shape checks and in type promotion."""
-    dim = call["dim"]
-
-    def hollow(tensor: Tensor) -> Tensor:
-        shape = list(tensor.shape)
-        if -len(shape) <= dim < len(shape):
-            shape[dim] = 0
-        return torch.empty(shape, dtype=tensor.dtype, device="cpu")
-
-    return torch.cat(map_tensors(hollow, call["tensors"]), dim).dtype
-
-
-def _cat_of_the_rest(call: Call, dtype: torch.dtype) -> Tensor:
-    return call.replace(tensors=[tensor.to(dtype) for tensor in call["tensors"] if tensor.numel()]).run()
 
 
 def _step_of_the_rest(call: Call) -> None:
