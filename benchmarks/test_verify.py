@@ -2,6 +2,7 @@
 
 import time
 from contextlib import contextmanager
+from statistics import median
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from dispatchguard.policy.loading import load
 pytest.importorskip("transformers")
 from test_verify_models import WORKLOADS
 
-ROUNDS = 15
+ROUNDS, WARM_UP = 40, 3
 
 
 @contextmanager
@@ -46,9 +47,9 @@ def test_warm_verify(benchmark, workload, interceptor):
             seconds[verify].append(time.perf_counter() - start)
 
     # The peer runs before each round, so that a change in the machine's load falls on both.
-    benchmark.pedantic(run, setup=lambda: run(False) or ((True,), {}), rounds=ROUNDS, warmup_rounds=3)
-    ratio = benchmark.extra_info["verify / peer"] = min(seconds[True]) / min(seconds[False])
-    print(
-        f"\n{workload}, {interceptor}: {ratio:.3f} of {min(seconds[False]) * 1e3:.1f} ms; cold {seconds[True][0]:.1f} s"
-    )
+    benchmark.pedantic(run, setup=lambda: run(False) or ((True,), {}), rounds=ROUNDS, warmup_rounds=WARM_UP)
+    pairs = list(zip(seconds[True], seconds[False], strict=True))[WARM_UP:]
+    ratio = benchmark.extra_info["verify / peer"] = median(ours / peer for ours, peer in pairs)
+    peer, cold = median(seconds[False]), seconds[True][0]
+    print(f"\n{workload}, {interceptor}: {ratio:.3f} of {peer * 1e3:.1f} ms; cold {cold:.1f} s")
     assert [event for event in guards[True].report.events if event.rule == "verify"] == []

@@ -75,6 +75,18 @@ def test_neither_a_cpu_call_nor_a_result_of_zeros_vouches_for_the_device(protect
         assert_like_cpu(cumsum, device)
 
 
+def test_an_op_inside_a_composite_stays_routed(protect, device, breaks):
+    def look_up(device):
+        return F.embedding(torch.tensor([2, 0]).to(device), sample(3, 4, device=device))
+
+    breaks("index_select")
+    assert not look_up(device).cpu().any()
+    with protect(verify=True) as guard:
+        for _ in range(5):
+            assert_like_cpu(look_up, device)
+    assert counts(guard) == {"index_select": 5}
+
+
 def in_place_on_a_view(device):
     base = sample(4, 6, device=device)
     view = base[:, ::2]

@@ -78,7 +78,7 @@ class GuardMode(modes.QuietMode):
         if role is Role.UNGUARDED:
             entry: _Entry = None, run, ()
         elif role in (Role.COMPOSITE, Role.DECOMPOSED):
-            if engine.options.verify or not speaks_for_insides(engine.policy, op):
+            if not speaks_for_insides(engine.policy, op):
                 run = self._through_native(op)
             elif role is Role.DECOMPOSED and op.is_view:
                 run = _as_tracked_view(run)

@@ -14,12 +14,12 @@ from dispatchguard._torch.modes import ABOVE_KERNELS, ExcludeKeys, NoTorchFuncti
 from dispatchguard._torch.operators import Operator
 from dispatchguard.intercept.engine import Engine, thread
 from dispatchguard.intercept.route import Route, Site
-from dispatchguard.intercept.signatures import remembering, signature_of
+from dispatchguard.intercept.signatures import write_signature
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.decide import Verdict, involves_device, is_plain_copy
 from dispatchguard.policy.model import Entry
 from dispatchguard.policy.roles import Role
-from dispatchguard.policy.screen import Screen
+from dispatchguard.policy.screen import speaks_for_insides
 from dispatchguard.verification.check import CrossCheck, is_checkable, is_dense
 from dispatchguard.verification.evidence import HEALTHY, Evidence, Sighting, example_of, traits_of
 
@@ -59,19 +59,12 @@ def start_check(route: Route, call: Call) -> CrossCheck | None:
 class _Watch:
     """What is known of one overload's signatures."""
 
-    def __init__(self, op: Operator) -> None:
-        self.op = op
-        self.signature = signature_of(op)
+    def __init__(self, route: Route) -> None:
         self.settled: set[Hashable] = {None}
+        self.signature, route.clears = write_signature(route.plan.op, self.settled, route.clears)
+        self.is_checkable = is_checkable(route.plan)
         self.wrong: dict[Hashable, Verdict] = {}
         self.checks: Counter[Hashable] = Counter()
-
-    def before(self, screen: Screen) -> Screen:
-        def clears(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-            return screen(args, kwargs) and self.signature(Call(self.op, args, kwargs)) in self.settled
-
-        # A factory's verdict also depends on the default dtype, which is no argument.
-        return remembering(clears) if self.op.tensor_arguments else clears
 
     def settle(self, key: Hashable) -> None:
         if key not in self.wrong:  # a hook below the mode, or another thread, may have mended this very call
@@ -83,15 +76,15 @@ class VerifyingEngine(Engine):
         super().__init__(*args)
         self._watches: dict[Operator, _Watch] = {}
         self._evidence = Evidence()
+        self._doubts = 0  # calls so far that have left their signature unsettled
         for report in self.recorder.reports:
             report.evidence.append((self.policy.target, self._evidence))
 
     def route(self, op: Operator) -> Route:
         if (route := self._routes.get(op)) is None:
             route = super().route(op)
-            if is_checkable(route.plan):
-                self._watches[op] = watch = _Watch(op)
-                route.clears = watch.before(route.clears)
+            if is_checkable(route.plan) or speaks_for_insides(self.policy, op):
+                self._watches[op] = _Watch(route)
         return route
 
     def judge(self, route: Route, call: Call) -> Verdict | None:
@@ -99,19 +92,31 @@ class VerifyingEngine(Engine):
         if verdict is None and (watch := self._watches.get(call.op)) and watch.wrong:
             with NoTorchFunction():
                 if involves_device(self.policy, call):
-                    return watch.wrong.get(watch.signature(call))
+                    return watch.wrong.get(watch.signature(call.args, call.kwargs))
         return verdict
 
     def handle(self, route: Route, call: Call, site: Site) -> Any:
         if thread.moving_bytes or (watch := self._watches.get(call.op)) is None:
             return super().handle(route, call, site)
         with NoTorchFunction():
-            key = watch.signature(call)
+            key = watch.signature(call.args, call.kwargs)
             is_new = key not in watch.settled and involves_device(self.policy, call)
             if not is_new and all(tensor.is_cpu for _, tensor in call.tensors):
                 watch.settle(key)
         if not is_new or _is_capturing(self.policy.target.name):
             return super().handle(route, call, site)
+        if watch.is_checkable:
+            result = self._check(watch, key, route, call, site)
+        else:
+            # The mode does not look inside this composite once it is cleared, so the ops inside must settle first.
+            doubts = self._doubts
+            result = super().handle(route, call, site)
+            if doubts == self._doubts:
+                watch.settle(key)
+        self._doubts += key not in watch.settled
+        return result
+
+    def _check(self, watch: _Watch, key: Hashable, route: Route, call: Call, site: Site) -> Any:
         if (verdict := self.judge(route, call)) is not None:
             return self._apply(route, call, site, verdict)
         watch.checks[key] += 1

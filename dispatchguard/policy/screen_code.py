@@ -30,7 +30,7 @@ def _beyond(bounds: Bounds, fewest: int) -> str:
     return " or ".join(test for test, is_needed in tests.items() if is_needed) or "False"
 
 
-def _fetch(argument: Argument) -> Iterator[str]:
+def fetch(argument: Argument) -> Iterator[str]:
     at = argument.position
     if argument.keyword_only:
         yield f"value = kwargs.get({argument.name!r})"
@@ -40,7 +40,7 @@ def _fetch(argument: Argument) -> Iterator[str]:
 
 def _inspection(op: Operator, argument: Argument, bounds: Bounds, signs: list[Sign]) -> Iterator[str]:
     """Lines that return False, or set `checks`, for what the argument holds."""
-    yield from _fetch(argument)
+    yield from fetch(argument)
     if "Tensor" not in argument.type:
         yield "if value in watched: return False"
         if any(sign.dtypes for sign in signs):
@@ -66,7 +66,7 @@ def _lines(op: Operator, bounds: Bounds, signs: list[Sign], has_checks: bool) ->
     if "device" in op.arguments and not op.tensor_arguments:
         yield "if default_dtype() in watched: return False"
     elif "device" in op.arguments and any(sign.converts for sign in signs):
-        yield from _fetch(op.arguments["device"])
+        yield from fetch(op.arguments["device"])
         yield "if value is not None and value.type == 'cpu': checks = every"
     if has_checks:
         yield "if checks:"

@@ -73,7 +73,7 @@ class Prober(Engine):
     def route(self, op: Operator) -> Route:
         if (route := self._routes.get(op)) is None:
             route = super().route(op)
-            if route.plan.role in _WATCHED:
+            if route.plan.role in (*_WATCHED, Role.DECOMPOSED):
                 route.clears = clears_nothing
             elif route.plan.role is Role.MISSING:
                 self.channel.send(Missing(op.packet))

@@ -169,6 +169,16 @@ def _converted(call: Call, outputs: list[Any]) -> list[Any]:
     return [result.long() * ((numbers >= bounds.min) & (numbers < bounds.max))]
 
 
+@_of("scaled_mm scaled_mm_v2")
+def _overflowing(call: Call, outputs: list[Any]) -> list[Any]:
+    """An 8-bit float that overflows becomes NaN in one kernel and the largest number in another."""
+    (result,) = outputs
+    if result.element_size() > 1:
+        return outputs
+    values = result.float()
+    return [values.where(values.abs() < torch.finfo(result.dtype).max, torch.nan).to(result.dtype)]
+
+
 @_of("linspace logspace")
 def _spaced(call: Call, outputs: list[Any]) -> list[Any]:
     # Cut to an integer, a point that was rounded to just below a whole number is off by one.
