@@ -58,7 +58,7 @@ class Operator:
         self.result_count = len(schema.returns)
         self.takes_numbers: bool = _takes_numbers(self.packet.rpartition(".")[2]) and self.namespace == "aten"
         # Skips overload resolution and torch function handling, but takes no number in place of a tensor.
-        self.run_boxed = partial(_call_boxed, overload._handle)
+        self.run_boxed = partial(_call_boxed, overload._handle) if is_dispatched(self.qualified_name) else self.run
         self.arguments = {
             argument.name: Argument(
                 name=argument.name,
