@@ -43,7 +43,8 @@ def test_audit_beside_lowering(benchmark, name):
     def lower():
         exir.to_edge_transform_and_lower(program, partitioner=[VulkanPartitioner()], compile_config=config)
 
-    peers = {peer.__name__: min(seconds_of(peer) for _ in range(2)) for peer in (partition, lower)}
+    ways = (partition, lower) if name == "resnet18" else (partition,)  # ExecuTorch cannot serialise attention's -inf
+    peers = {peer.__name__: min(seconds_of(peer) for _ in range(2)) for peer in ways}
     benchmark.extra_info.update(peers, first=first)
     best = benchmark.stats["min"]
     ratios = ", ".join(f"{peer} {seconds:.1f} s = {seconds / best:.0f}x" for peer, seconds in peers.items())
@@ -108,3 +109,21 @@ def test_compiled_model_beside_unguarded(benchmark, workload):
     ratios = {way: round(statistics.median(times) / peer, 3) for way, times in seconds.items()}
     benchmark.extra_info.update(ratios)
     print(f"\n{workload}: {ratios} of {peer * 1e3:.2f} ms; interventions: {sorted(events)}")
+
+
+def test_mode_around_a_small_compiled_model(benchmark, mps_device):
+    """Inductor on the CPU, where `guard()` sees the same matrix products and the arithmetic is next to nothing."""
+    model, tokens = gpt2(6, n_embd=24, vocab_size=5000), real_models.tokens("cpu", 4)
+    compiled = torch.compile(model)
+    seconds = {nullcontext: [], dispatchguard.guard: []}
+
+    def one_round():
+        for protect, times in seconds.items():
+            with protect(), torch.no_grad():
+                compiled(tokens)
+                times.append(seconds_of(lambda: [compiled(tokens) for _ in range(STEPS)]) / STEPS)
+
+    benchmark.pedantic(one_round, rounds=200, warmup_rounds=1)
+    peer, guarded = map(min, seconds.values())
+    benchmark.extra_info["guard()"] = guarded / peer
+    print(f"\nguard(): {guarded / peer:.3f} of {peer * 1e3:.2f} ms")

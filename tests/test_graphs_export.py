@@ -83,6 +83,8 @@ def test_audit_of_a_module_that_is_all_supported():
         (lambda x: x.relu(), (2, 3, 2, 3, 2), ["vulkan-float-ops"]),
         (lambda x: F.interpolate(x, size=(2, 20000)), (1, 1, 2, 2), ["vulkan-texture"]),
         (lambda x: x.bfloat16(), (2,), ["vulkan-dtypes"]),
+        (lambda x: x * x.sum(-1).item(), (2,), ["missing-kernel"]),
+        (lambda x: F.silu(F.layer_norm(x, (3,))), (2, 3), []),
         (lambda x: x.t().erf(), (2, 3), ["missing-kernel"]),
     ],
 )

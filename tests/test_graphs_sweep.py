@@ -1,5 +1,7 @@
 """Wider trials of the compile pass, with Inductor's decompositions: `pytest -m slow tests/test_graphs_sweep.py`."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import sample
@@ -40,18 +42,19 @@ def test_compiled_example_gives_the_cpu_answer(compiler, rule, device, tmp_path)
 def test_float64_network_trains_as_on_the_cpu(compiler, protect, device, dynamic):  # noqa: F811
     def train(device, wrap):
         torch.manual_seed(0)
-        layers = torch.nn.Conv2d(2, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.MaxPool2d(2), torch.nn.Flatten(2)
+        layers = torch.nn.Conv2d(2, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.AvgPool2d(2), torch.nn.Flatten(2)
         encoder = torch.nn.TransformerEncoderLayer(9, 3, 16, dropout=0.0, batch_first=True)
         model = torch.nn.Sequential(*layers, encoder).double().to(device)
         optimizer = torch.optim.Adam(model.parameters(), eps=1e-3)
-        forward, step = wrap(model), wrap(optimizer.step)
-        for batch in (3, 5):
+        forward, step = wrap(model, fullgraph=True), wrap(optimizer.step)
+        for batch in (7, 5, 21):
             optimizer.zero_grad()
             forward(sample(batch, 2, 8, 8, dtype=torch.float64, device=device)).sin().sum().backward()
             step()
         return {name: value.cpu() for name, value in model.state_dict().items()}
 
     with protect():
-        trained = train(device, lambda function: compiler(function, dynamic=dynamic))
-    torch.testing.assert_close(trained, train("cpu", lambda function: function))
-    assert compiler.graphs and compiler.names(is_double) == set()
+        trained = train(device, partial(compiler, dynamic=dynamic))
+    torch.testing.assert_close(trained, train("cpu", lambda function, **_: function))
+    assert len(compiler.graphs) == (3 if dynamic else 7)  # forward and backward for each size, and the step
+    assert compiler.names(is_double) == set()

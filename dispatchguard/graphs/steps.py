@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -12,12 +11,14 @@ from torch import Tensor
 from dispatchguard._torch.graphs import SYMBOLS, faking, tree_leaves
 from dispatchguard._torch.modes import ABOVE_KERNELS, ExcludeKeys, QuietMode
 from dispatchguard._torch.operators import operator_of
-from dispatchguard.graphs.sizes import Judgement, assuming
+from dispatchguard.graphs.sizes import UNDECIDED, Judgement, assuming
 from dispatchguard.graphs.targets import ExportTarget
 from dispatchguard.policy.call import Call, tensors_in
+from dispatchguard.policy.decide import Verdict
+from dispatchguard.policy.model import Entry
 from dispatchguard.policy.traced import TracedCall
 
-log = logging.getLogger("dispatchguard")
+_OPAQUE = Entry(id=UNDECIDED.entry.id, reason="What this op lowers to cannot be told from shapes and dtypes alone.")
 
 # These state facts about metadata, or mark where autograd stops. No kernel comes of them.
 _NO_KERNEL = frozenset(
@@ -35,7 +36,7 @@ class Step(NamedTuple):
 
 
 def runs_a_kernel(call: Call) -> bool:
-    return call.op.packet not in _NO_KERNEL and call.op.namespace != "prim"
+    return call.op.packet not in _NO_KERNEL
 
 
 class _Opener(QuietMode):
@@ -47,6 +48,8 @@ class _Opener(QuietMode):
         self._sources = {id(tensor): at for at, (_, tensor) in enumerate(call.tensors)}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":  # how a fake tensor is asked for its device
+            return func(*args, **kwargs or {})
         call = Call(operator_of(func), args, kwargs or {})
         if not runs_a_kernel(call):
             return args[0] if "detach" in call.op.packet else func(*args, **call.kwargs)
@@ -66,7 +69,7 @@ class _Opener(QuietMode):
         numbers = {at: at for at in range(self._first_step)}
         numbered = list(enumerate(self.steps, self._first_step))
         for number, step in reversed(numbered):
-            if number in live or step.call.op.written:
+            if number in live or step.call.op.written or isinstance(step.call.result, SYMBOLS):
                 live |= {number, *step.sources}
         kept = [(number, step) for number, step in numbered if number in live]
         numbers |= {number: at for at, (number, _) in enumerate(kept, self._first_step)}
@@ -99,9 +102,9 @@ class Inspector:
                 fresh = call.map_tensors(lambda argument, tensor: tensor.detach())
                 with _Opener(self.target, fresh) as opener:
                     result = self.target.inside(fresh)
-        except Exception:
-            log.debug("dispatchguard: cannot look inside %s", call, exc_info=True)
-            result = NotImplemented
+        except Exception as error:
+            said = str(error).strip().partition("\n")[0]
+            return [whole[0]._replace(judgement=Judgement(Verdict(_OPAQUE, "cpu", f"Torch said: {said}")))]
         if result is NotImplemented:
             return [whole[0]._replace(judgement=self.target.judge(call, as_whole=True))]
         steps = opener.live_steps(result)
