@@ -1,6 +1,7 @@
 """Starts the guard when DISPATCHGUARD asks for it. Torch calls `start` near the end of every `import torch`."""
 
 import os
+import sys
 
 _started = False
 
@@ -16,11 +17,13 @@ def start(*_: object) -> None:
         if settings.level() == "off":
             return
         _started = True
+        # Within `import torch`, or ahead of it, no tensor can be on the device yet.
+        is_early = "torch" not in sys.modules or getattr(sys.modules["torch"].__spec__, "_initializing", False)
         import torch  # noqa: F401 - first, or torch would call back into modules that are half imported
 
-        from dispatchguard.guards import enable
+        from dispatchguard.guards import guard, process
 
-        enable()
+        process.set(guard(), device_is_unused=is_early)
     except GuardError as error:
         # Torch would bury any other exception under advice on switching its extensions off.
         raise SystemExit(f"dispatchguard: {error}") from None

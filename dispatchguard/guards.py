@@ -110,12 +110,12 @@ class _Process:
         self._lock = fork_safe_lock()
         backend.on_change(lambda: self.set(self.guard))
 
-    def set(self, new: Guard | None) -> None:
+    def set(self, new: Guard | None, device_is_unused: bool = False) -> None:
         with self._lock:
             engine = new.engine() if new else None
             served = table_for(engine.policy.target.dispatch_key or "") if engine else None
             for table in all_tables():
-                table.serve(engine if table is served else None)
+                table.serve(engine if table is served else None, device_is_unused)
             if change := (engine is not None) - self._is_active:
                 switch.hold(change)
             self.guard, self._is_active = new, engine is not None

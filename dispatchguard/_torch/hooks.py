@@ -17,6 +17,7 @@ _computed_kernel = private("_C._dispatch_get_computed_kernel_for_dispatch_key")
 # (owner, attribute) of the functions that tell of a change which hooks must follow.
 OPERATOR_LOOKUP = (private("_ops._OpNamespace"), "__getattr__")
 LIBRARY_LOADING = (private("_ops._Ops"), "load_library")
+DLPACK_IMPORT = (private("_C"), "_from_dlpack")
 DEFAULT_DTYPE_SETTERS = [(private("_C"), name) for name in ("_set_default_dtype", "_set_default_tensor_type")]
 KERNEL_WAS_REMOVED = "has been invalidated"
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from dispatchguard._torch.operators import (
     EXPLICIT,
     IMPLICIT,
@@ -55,9 +57,17 @@ def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> boo
     return has_own_kernel or packet in SIZED_OPS or has_kernel(name, "CPU")
 
 
+def _overloads(keys: Iterable[str]) -> set[str]:
+    packets = {"::".join(key.split(".")[:2]) for key in keys}
+    return {name for name in all_operator_names() if name.partition(".")[0].lower() in packets}
+
+
+def doors() -> set[str]:
+    """The ops that can put a first tensor on the device."""
+    return _overloads((*_ALLOCATIONS, *SIZED_OPS))
+
+
 def candidates(policies: list[Policy], dispatch_key: str) -> set[str]:
     """Every name for which `is_hooked` can hold."""
-    keys = {*SIZED_OPS, "aten.view", "aten.copy_", *(key for policy in policies for key in policy.named_keys)}
-    packets = {"::".join(key.split(".")[:2]) for key in keys}
-    named = (name for name in all_operator_names() if name.partition(".")[0].lower() in packets)
-    return {*names_with_kernel(dispatch_key), *names_with_kernel("CPU"), *named}
+    keys = (*SIZED_OPS, "aten.view", "aten.copy_", *(key for policy in policies for key in policy.named_keys))
+    return {*names_with_kernel(dispatch_key), *names_with_kernel("CPU"), *_overloads(keys)}

@@ -31,15 +31,19 @@ class HookTable:
         self.keepers: dict[Policy, Keeper] = {}  # replaced, never changed, so that threads read it without the lock
         self._hooks: dict[str, tuple[Hook, Registration]] = {}
         self._patches = Patches(self)
+        self._is_waiting = False
 
     @property
     def engines(self) -> list[Engine]:
         return [engine for engine in (self.process_engine, *self.keepers.values()) if engine is not None]
 
-    def serve(self, engine: Engine | None) -> None:
-        """Guards the whole process with this engine, or with none."""
+    def serve(self, engine: Engine | None, device_is_unused: bool = False) -> None:
+        """Guards the whole process with this engine, or with none.
+
+        While no tensor is on the device, only the ops that can make the first one need hooks, which saves start-up time.
+        """
         with _lock:
-            self.process_engine = engine
+            self.process_engine, self._is_waiting = engine, device_is_unused
             self.keepers = {policy: keeper for policy, keeper in self.keepers.items() if keeper.has_charges()}
             self._synchronise()
 
@@ -48,9 +52,16 @@ class HookTable:
         with _lock:
             if (keeper := self.keepers.get(policy)) is None:
                 keeper = Keeper(policy, self.keep)
-                self.keepers = {**self.keepers, policy: keeper}
+                self.keepers, self._is_waiting = {**self.keepers, policy: keeper}, False
                 self._synchronise()
             keeper.take_charge(tensor)
+
+    def wake(self) -> None:
+        """The device is about to get its first tensor."""
+        with _lock:
+            if self._is_waiting:
+                self._is_waiting = False
+                self._synchronise()
 
     def distrust(self) -> None:
         with _lock:
@@ -92,7 +103,8 @@ class HookTable:
 
     def _synchronise(self) -> None:
         engines = self.engines
-        names = coverage.candidates([engine.policy for engine in engines], self.key) if engines else ()
+        policies = [engine.policy for engine in engines]
+        names = () if not engines else coverage.doors() if self._is_waiting else coverage.candidates(policies, self.key)
         wanted = {name for name in names if self._is_wanted(name, engines)}
         for hook, _ in self._hooks.values():
             hook.route = None
@@ -117,6 +129,7 @@ class HookTable:
     def route_for(self, hook: Hook, op: Operator) -> Route | None:
         """Gives the hook a route whose screen speaks for every engine."""
         with _lock:
+            self.wake()
             if not (engines := self.engines) or self._hooks.get(hook.name, (None,))[0] is not hook:
                 return None
             first = engines[0]

@@ -47,6 +47,7 @@ class Patches:
             Patch((torch.library.Library, "impl"), self._register_kernel),
             Patch(hooks.LIBRARY_LOADING, self._load_library),
             Patch(hooks.OPERATOR_LOOKUP, self._look_up_operator),
+            Patch(hooks.DLPACK_IMPORT, self._import_tensor),
             *(Patch(place, self._set_default_dtype) for place in hooks.DEFAULT_DTYPE_SETTERS),
         ]
 
@@ -79,6 +80,10 @@ class Patches:
             names = {base if overload == "default" else f"{base}.{overload}" for overload in packet.overloads()}
             self._table.cover(filter(is_dispatched, names))
         return packet
+
+    def _import_tensor(self, from_dlpack: Callable[..., Any], _: object, args: Args, kwargs: Kwargs) -> Any:
+        self._table.wake()  # a way onto the device that passes no op
+        return from_dlpack(*args, **kwargs)
 
     def _set_default_dtype(self, set_default: Callable[..., Any], _: object, args: Args, kwargs: Kwargs) -> None:
         set_default(*args, **kwargs)
