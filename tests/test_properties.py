@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import sample
 
-from dispatchguard.remedies import trip
+from dispatchguard.remedies import bits
 
 STORAGE = 64
 OPS = {
@@ -59,9 +59,9 @@ def is_a_race(op, layout):
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex", "ignore:An output with", "ignore:ComplexHalf")
-@pytest.mark.parametrize("small_bytes", [0, trip.SMALL_BYTES], ids=["aliased if possible", "copied"])
+@pytest.mark.parametrize("small_bytes", [0, bits.SMALL_BYTES], ids=["aliased if possible", "copied"])
 def test_routed_ops(protect, device, rule_file, monkeypatch, small_bytes):
-    monkeypatch.setattr(trip, "SMALL_BYTES", small_bytes)
+    monkeypatch.setattr(bits, "SMALL_BYTES", small_bytes)
     routed = ["add", "add_", "mul_", "fill_", "sum", "flip", "cat", "where", "eq"]
 
     @settings(max_examples=400, suppress_health_check=list(HealthCheck))

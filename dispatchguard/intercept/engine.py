@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dispatchguard._torch.modes import ABOVE_KERNELS, ExcludeKeys, NoTorchFunction
@@ -24,9 +25,12 @@ from dispatchguard.remedies import store
 from dispatchguard.remedies.cpu import run_on_cpu, trip_for
 from dispatchguard.remedies.empty import short_circuit
 from dispatchguard.remedies.on_device import ON_DEVICE
+from dispatchguard.remedies.small import is_small, run_small
 from dispatchguard.remedies.trip import Trip
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Settings
+
+_MAX_SIGNATURES = 256
 
 
 class _Thread(threading.local):
@@ -74,8 +78,13 @@ class Engine:
     def handle(self, route: Route, call: Call, site: Site) -> Any:
         if thread.moving_bytes:
             return site.native(call)
+        # A verdict depends on metadata alone, so a call just like an earlier detour needs no new one.
+        if route.detours and not thread.applying and (known := route.detours.get(call.signature())):
+            earlier, is_quick = known
+            result = self._repeat_small(call, earlier) if is_quick else NotImplemented
+            return self._apply(route, call, site, earlier) if result is NotImplemented else result
         if (verdict := self.judge(route, call)) is not None:
-            return self._apply(route, call, site, verdict)
+            return self._apply_and_remember(route, call, site, verdict)
         route.cleared += 1
         try:
             return site.native(call)
@@ -114,13 +123,45 @@ class Engine:
                 raise
             if result is NotImplemented:
                 return self._try_the_next(route, call, site, verdict)
-            kept = [t for t in tensors_in(result) if t.dtype in self.policy.gaps and is_resident(self.policy, t)]
-            for tensor in kept:
-                self._keep(self.policy, tensor)
+            made = self._keep_results(result)
         if verdict.action != "store" or not thread.applying:  # a remedy's own views and buffers are no news
-            dtype = kept[0].dtype if kept else None
-            self.recorder.record(call.op.name, verdict.entry, verdict.action, verdict.detail, trip.bytes_moved, dtype)
+            self.recorder.record(call.op.name, verdict.entry, verdict.action, verdict.detail, trip.bytes_moved, made)
         return result
+
+    def _apply_and_remember(self, route: Route, call: Call, site: Site, verdict: Verdict) -> Any:
+        if verdict.action != "cpu" or thread.applying:
+            return self._apply(route, call, site, verdict)
+        signature, is_quick = call.signature(), is_small(call)  # first, since the op may resize its `out=`
+        result = self._apply(route, call, site, verdict)
+        if len(route.detours) >= _MAX_SIGNATURES:
+            route.detours.clear()
+        route.detours[signature] = verdict, is_quick
+        return result
+
+    def _repeat_small(self, call: Call, verdict: Verdict) -> Any:
+        with NoTorchFunction(), ExcludeKeys(ABOVE_KERNELS):
+            trip = Trip(call.args[0].device)
+            try:
+                thread.moving_bytes = True
+                result = run_small(call, trip)
+            except Exception as error:
+                refusals.mark_final(error)
+                raise
+            finally:
+                thread.moving_bytes = False
+            self._keep_results(result)
+        if result is not NotImplemented:
+            self.recorder.record(call.op.name, verdict.entry, "cpu", verdict.detail, trip.bytes_moved)
+        return result
+
+    def _keep_results(self, result: Any) -> torch.dtype | None:
+        """Returns the dtype of a result that the device cannot compute in, if there is one."""
+        made = None
+        for tensor in (result,) if type(result) is Tensor else tensors_in(result):
+            if tensor.dtype in self.policy.gaps and is_resident(self.policy, tensor):
+                self._keep(self.policy, tensor)
+                made = tensor.dtype
+        return made
 
     def _forbids(self, call: Call, verdict: Verdict) -> bool:
         if not self.options.strict:

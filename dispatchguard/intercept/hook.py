@@ -43,6 +43,8 @@ class Hook:
             return self._run_under_modes(args, kwargs)
         route = self.route or self._prepare()
         if route is None or not route.clears_hooked(args, kwargs):
+            if thread.moving_bytes:
+                return self._kernel(*args, **kwargs)
             return self._handle(Call(self._op, args, kwargs))
         route.cleared = count = route.cleared + 1
         if not count & _TIDY_EVERY:
@@ -69,7 +71,7 @@ class Hook:
         return self.table.route_for(self, self._op)
 
     def _handle(self, call: Call) -> Any:
-        if thread.moving_bytes or (engine := self.table.engine_for(call)) is None:
+        if (engine := self.table.engine_for(call)) is None:
             return self.native(call)
         route = engine.route(call.op)
         if route.plan.role is Role.ALLOCATION and prod(call.args[0]) > element_limit(engine.policy):

@@ -13,7 +13,7 @@ from dispatchguard.policy.screen import Screen
 
 
 class Route:
-    __slots__ = ("cleared", "clears", "clears_hooked", "plan", "refused")
+    __slots__ = ("cleared", "clears", "clears_hooked", "detours", "plan", "refused")
 
     def __init__(self, plan: Plan, clears: Screen) -> None:
         self.plan = plan
@@ -21,6 +21,7 @@ class Route:
         self.clears_hooked = clears  # what a hook asks instead, which is less where the op is trusted
         self.cleared = 0  # calls that ran untouched
         self.refused: dict[Hashable, Verdict] = {}
+        self.detours: dict[Hashable, tuple[Verdict, bool]] = {}  # by signature: why it took the CPU, and if it is small
 
 
 class Site(Protocol):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from dispatchguard._torch.operators import Argument, Operator, wrapped_number
 
 NUMBERS = frozenset({bool, int, float, complex})
+_CONSTANTS = NUMBERS | {str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -102,9 +103,9 @@ class Call:
         return self.replace(**changed)
 
     def signature(self) -> Hashable:
-        """Equal for calls that differ only in their tensors' data."""
-        values = tuple(_metadata(self[name]) for name in self.op.arguments)
-        return self.op, values, torch.get_default_dtype()
+        """Equal for calls of one op that differ only in their tensors' data."""
+        keywords = (*self.kwargs, *_metadata(self.kwargs.values())) if self.kwargs else ()
+        return _metadata(self.args), keywords, torch.get_default_dtype()
 
     def run(self) -> Any:
         """Dispatch this call afresh."""
@@ -126,9 +127,16 @@ def _describe(tensor: Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
 
 
-def _metadata(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.dtype, value.shape, value.stride() if value.layout is torch.strided else value.layout
-    if isinstance(value, list | tuple):
-        return tuple(map(_metadata, value))
-    return type(value), value if isinstance(value, Hashable) and not isinstance(value, torch.Generator) else None
+def _metadata(values: Iterable[Any]) -> tuple[Any, ...]:
+    facts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _CONSTANTS:
+            facts += kind, value  # 1, 1.0 and True are equal, and promote differently
+        elif isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
+            facts += value.dtype, value.is_cpu, value.shape, value.stride(), value.storage_offset(), value.is_neg()
+        elif kind is list:
+            facts.append(_metadata(value))
+        else:
+            facts.append(object())  # nothing is known to be like it
+    return tuple(facts)

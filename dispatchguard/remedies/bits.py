@@ -19,6 +19,9 @@ UNIVERSAL = frozenset({torch.float32, torch.float16, torch.bool, torch.int8, *IN
 # Whether Metal copies more than 2 GiB at once is not known.
 CHUNK_BYTES = 1 << 30
 MAX_STRIDED_RANK = 8
+# Below this, a copy is quicker than setting up an alias.
+SMALL_BYTES = 1 << 16
+_ONE_INTEGER_EACH = UNIVERSAL | {torch.float64, torch.bfloat16}
 
 
 def _on_host(value: complex, dtype: torch.dtype) -> Tensor:
@@ -66,6 +69,22 @@ def as_bits(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.complex128:
         tensor = torch.view_as_real(tensor)
     return tensor.view(INTEGERS[tensor.element_size()])
+
+
+def is_small_and_plain(tensor: Tensor) -> bool:
+    is_plain = tensor.dtype in _ONE_INTEGER_EACH and tensor.layout is torch.strided and not tensor.is_neg()
+    return is_plain and tensor.nbytes < SMALL_BYTES and tensor.is_contiguous() and tensor.dim() <= MAX_STRIDED_RANK
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """A small and plain tensor's copy on the other side."""
+    dtype = tensor.dtype
+    if dtype in UNIVERSAL:
+        return tensor.to(device)
+    if not tensor.is_cpu:
+        return tensor.view(INTEGERS[dtype.itemsize]).cpu().view(dtype)
+    check_storage(dtype, device)
+    return tensor.view(INTEGERS[dtype.itemsize]).to(device).view(dtype)
 
 
 def unexpanded(tensor: Tensor) -> Tensor:

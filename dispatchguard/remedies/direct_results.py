@@ -37,7 +37,7 @@ def run_into_device_buffers(trip: Trip, call: Call) -> Any:
     """Runs a call whose tensors are on the host already. Its results may be on either side."""
     if not trip.aliases or (out_form := _out_form(call.op)) is None:
         return call.run()
-    signature = call.signature()
+    signature = call.op, call.signature()
     if (layouts := _layouts.get(signature)) is not None:
         results = [allocate(*layout, trip.device) for layout in layouts]
         torch.mps.synchronize()  # queued work may still use a recycled buffer

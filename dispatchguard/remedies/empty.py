@@ -20,7 +20,7 @@ from dispatchguard.remedies.cpu import cpu_kernel, refuse_mixed_devices
 from dispatchguard.remedies.empty_cpu_faults import REPAIRED
 from dispatchguard.remedies.reinterpret import SELECTORS
 from dispatchguard.remedies.seeds import run_seeded, uses_randomness
-from dispatchguard.remedies.trip import SMALL_BYTES, Trip
+from dispatchguard.remedies.trip import Trip
 
 # With nothing to write, these leave `self` as it is.
 _SCATTERS = frozenset(
@@ -53,7 +53,7 @@ def short_circuit(call: Call, trip: Trip) -> Any:
     if name in _SCATTERS and not has_out and call["self"].numel():
         _on_blanks(_in_place_form(call, name), trip, blank_self=True)  # for its errors alone
         return call["self"] if call.op.written else partial(Tensor.clone, call["self"])
-    if name in _PRODUCT_SUMS and not has_out and call["self"].nbytes > SMALL_BYTES:
+    if name in _PRODUCT_SUMS and not has_out and call["self"].nbytes > bits.SMALL_BYTES:
         return partial(_scaled_self, call, _on_blanks(call, trip).shape)
 
     blanks = _blanks(call)
@@ -84,7 +84,8 @@ def _blanks(call: Call, blank_self: bool = False) -> dict[int, Tensor]:
         id(tensor): _zero_pages(tensor)
         for argument, tensor in call.tensors
         if tensor.layout is torch.strided and not tensor.is_cpu and not argument.is_out
-        if (tensor.nbytes > SMALL_BYTES and argument.name not in SELECTORS) or (blank_self and argument.name == "self")
+        if (tensor.nbytes > bits.SMALL_BYTES and argument.name not in SELECTORS)
+        or (blank_self and argument.name == "self")
     }
 
 

@@ -15,9 +15,8 @@ from dispatchguard.remedies import bits
 from dispatchguard.remedies.stand_ins import is_written, run_on_stand_ins
 from dispatchguard.remedies.unified_memory import alias, is_unified
 
-# Below this, a copy is quicker than setting up an alias.
-SMALL_BYTES = 1 << 16
 _ALIGNMENT = 16
+_CPU = torch.device("cpu")
 # What these held before does not matter.
 _OVERWRITERS = frozenset(
     f"aten.{name}_" for name in ("copy", "fill", "zero", "uniform", "normal", "random", "exponential", "bernoulli")
@@ -46,7 +45,7 @@ class Trip:
         stays_on_host = call.get("device") is not None and call["device"].type == "cpu"
 
         def on_host(host_call: Call) -> Any:
-            return kernel(host_call.replace(device=torch.device("cpu")) if "device" in call.op.arguments else host_call)
+            return kernel(host_call.replace(device=_CPU) if "device" in call.op.arguments else host_call)
 
         try:
             return run_on_stand_ins(
@@ -70,14 +69,17 @@ class Trip:
                 hosts[id(tensor)] = tensor.cpu()
             elif tensor.numel() == 0:
                 hosts[id(tensor)] = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-            elif not writes and tensor.dtype in bits.UNIVERSAL and tensor.nbytes < SMALL_BYTES and _is_plain(tensor):
-                hosts[id(tensor)] = tensor.cpu()
-                self.bytes_moved += tensor.nbytes
+            elif not writes and bits.is_small_and_plain(tensor):
+                hosts[id(tensor)] = self.download_small(tensor)
             else:
                 by_storage.setdefault(storage_id(tensor), []).append(_use(call, argument, tensor))
         for uses in by_storage.values():
             hosts.update(self._alias(uses) or {k: v for group in _overlapping(uses) for k, v in self._fetch(group)})
         return hosts
+
+    def download_small(self, tensor: Tensor) -> Tensor:
+        self.bytes_moved += tensor.nbytes
+        return bits.moved(tensor, _CPU)
 
     def start_aliasing(self) -> bool:
         if not self.aliases and self.may_alias and is_unified(self.device.type):
@@ -86,7 +88,7 @@ class Trip:
         return self.aliases
 
     def _alias(self, uses: list[_Use]) -> dict[int, Tensor] | None:
-        if max(use.stop - use.start for use in uses) < SMALL_BYTES or not self.start_aliasing():
+        if max(use.stop - use.start for use in uses) < bits.SMALL_BYTES or not self.start_aliasing():
             return None
         if (storage := alias(uses[0].tensor.untyped_storage())) is None:
             return None
@@ -109,17 +111,17 @@ class Trip:
         host = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
         if read:
             device_bytes = torch.empty(0, dtype=torch.uint8, device=uses[0].tensor.device)
-            self._copy(host, device_bytes.set_(uses[0].tensor.untyped_storage(), start, host.shape, (1,)))
+            self.copy(host, device_bytes.set_(uses[0].tensor.untyped_storage(), start, host.shape, (1,)))
         for use in uses:
             yield id(use.tensor), bits.tensor_over(host.untyped_storage(), use.start - start, use.tensor)
 
     def _gather(self, tensor: Tensor, core: Tensor, read: bool) -> Tensor:
         host = torch.empty_like(core, device="cpu")
         if read:
-            self._copy(host, core)
+            self.copy(host, core)
         return bits.with_lazy_bits_of(tensor, host if core is tensor else host.expand(tensor.shape))
 
-    def _copy(self, target: Tensor, source: Tensor) -> None:
+    def copy(self, target: Tensor, source: Tensor) -> None:
         bits.copy_bits(target, source)
         self.bytes_moved += source.nbytes
 
@@ -127,27 +129,23 @@ class Trip:
         if tensor.layout is not torch.strided:
             tensor.copy_(host.to(tensor.device))
         elif id(tensor) not in self._in_place and tensor.numel():
-            self._copy(bits.unexpanded(tensor), bits.unexpanded(host))
+            self.copy(bits.unexpanded(tensor), bits.unexpanded(host))
 
     def upload(self, host: Tensor) -> Tensor:
         if not host.is_cpu:
             return host
-        if host.layout is not torch.strided or host.is_quantized:
-            return host.to(self.device)
-        if host.dtype in bits.UNIVERSAL and host.nbytes < SMALL_BYTES and _is_plain(host):
+        if bits.is_small_and_plain(host):
             self.bytes_moved += host.nbytes
+            return bits.moved(host, self.device)
+        if host.layout is not torch.strided or host.is_quantized:
             return host.to(self.device)
         host = host.resolve_conj().resolve_neg()
         if not bits.is_dense(host):
             host = host.contiguous()
         placed = bits.allocate(host.shape, host.stride(), host.dtype, self.device)
         if host.numel():
-            self._copy(placed, host)
+            self.copy(placed, host)
         return placed
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.is_neg() and tensor.dim() <= bits.MAX_STRIDED_RANK
 
 
 def _use(call: Call, argument: Argument, tensor: Tensor) -> _Use:

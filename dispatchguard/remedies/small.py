@@ -1,0 +1,42 @@
+"""The CPU detour for small, plain tensors, where the bookkeeping of a general one would cost more than the copies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from dispatchguard._torch.tensors import storage_id
+from dispatchguard.policy.call import Call, map_tensors
+from dispatchguard.remedies import bits
+from dispatchguard.remedies.cpu import cpu_kernel
+from dispatchguard.remedies.seeds import uses_randomness
+from dispatchguard.remedies.stand_ins import is_written
+from dispatchguard.remedies.trip import Trip
+
+
+def is_small(call: Call) -> bool:
+    """Whether `run_small` can serve this call, and so any other of the same signature."""
+    if "device" in call.op.arguments or cpu_kernel(call.op) is not Call.run or uses_randomness(call):
+        return False
+    if not call.args or not isinstance(call.args[0], Tensor):
+        return False
+    for argument, tensor in call.tensors:
+        if "List" in argument.type or argument.keyword_only or tensor.is_cpu or not bits.is_small_and_plain(tensor):
+            return False
+        if is_written(call, argument) and not (argument.position == 0 and call.op.namespace == "aten"):
+            return False
+    return all(tensor.numel() for tensor in call.operands) and (not call.op.written or call.op.result_count == 1)
+
+
+def run_small(call: Call, trip: Trip) -> Any:
+    """NotImplemented where an operand shares the storage that is written, which a signature does not show."""
+    op, args = call.op, call.args
+    if op.written and any(isinstance(arg, Tensor) and storage_id(arg) == storage_id(args[0]) for arg in args[1:]):
+        return NotImplemented
+    hosts = tuple([trip.download_small(arg) if isinstance(arg, Tensor) else arg for arg in args])
+    result = Call(op, hosts, call.kwargs).run()
+    if op.written:
+        trip.copy(args[0], hosts[0])
+        return args[0]
+    return trip.upload(result) if type(result) is Tensor else map_tensors(trip.upload, result)
