@@ -1,0 +1,78 @@
+"""Every figure is a ratio between contenders that take turns in one run, so that the machine's load falls on all."""
+
+import logging
+import time
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from dispatchguard import simulator
+
+
+def pytest_configure(config):
+    logging.getLogger("dispatchguard").setLevel(logging.ERROR)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """A CUDA GPU if there is one, else `mps`: real, the stand-in or simulated."""
+    if torch.cuda.is_available():
+        return "cuda"
+    simulator.install_if_needed()
+    return "mps"
+
+
+@pytest.fixture(scope="session")
+def options(device):
+    """A CUDA GPU is guarded and hooked as `mps` would be."""
+    return {"device": device, "rules": ["mps"] if device == "cuda" else []}
+
+
+@pytest.fixture
+def race(benchmark):
+    """`race(contenders)` returns each one's best time. A contender is a function, or a context and a function.
+
+    The last one is the subject, which pytest-benchmark's own table shows.
+    """
+
+    def run(contenders, rounds=20):
+        pairs = {name: each if isinstance(each, tuple) else (nullcontext, each) for name, each in contenders.items()}
+        best = dict.fromkeys(pairs, float("inf"))
+        for _ in range(rounds):
+            for name, (context, function) in pairs.items():
+                with context():
+                    function()  # warms what entering the context has reset
+                    best[name] = min(best[name], _seconds(function))
+        context, function = list(pairs.values())[-1]
+        with context():
+            benchmark.pedantic(_seconds, (function,), rounds=3, warmup_rounds=1)
+        benchmark.extra_info["seconds"] = best
+        return best
+
+    return run
+
+
+def _seconds(function):
+    synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else int
+    synchronize()
+    start = time.perf_counter()
+    function()
+    synchronize()
+    return time.perf_counter() - start
+
+
+@pytest.fixture
+def figure(benchmark):
+    """Records a ratio for docs/performance.md."""
+
+    def record(table, row, column, value):
+        benchmark.extra_info.setdefault("figures", []).append([table, row, column, value])
+
+    return record
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for result in config._benchmarksession.benchmarks:
+        for table, row, column, value in result.extra_info.get("figures", ()):
+            terminalreporter.line(f"{table}: {row}: {column}: {value:.3g}")

@@ -1,0 +1,107 @@
+"""A CPU detour beside PyTorch's own fallback, and each on-device remedy beside a CPU detour."""
+
+import os
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from racing import enabled, repeated
+
+import dispatchguard
+from dispatchguard import simulator
+
+SIZES = {"64 B": 64, "1 MB": 1 << 20, "16 MB": 16 << 20}
+WITHOUT_KERNELS = {
+    "heaviside": lambda x, y: torch.heaviside(x, y),
+    "heaviside_": lambda x, y: x.heaviside_(y),
+    "frexp": lambda x, y: torch.frexp(x),
+    "channel_shuffle": lambda x, y: F.channel_shuffle(x.view(1, 4, 2, -1), 2),
+}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("op", WITHOUT_KERNELS)
+def test_detour_beside_the_fallback(race, figure, device, op, size):
+    if device != "mps" or simulator.is_installed() or os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") != "1":
+        pytest.skip("needs an mps device with PYTORCH_ENABLE_MPS_FALLBACK=1")
+    x, y = (torch.randn(SIZES[size] // 4).to(device) for _ in range(2))
+    work = repeated(lambda: WITHOUT_KERNELS[op](x, y), 100 if size == "64 B" else 2)
+    block, process = dispatchguard.guard(), dispatchguard.guard()
+    contexts = {"fallback": nullcontext, "guard()": lambda: block, "enable()": partial(enabled, process)}
+    times = race({name: (context, work) for name, context in contexts.items()})
+    if not block.report.events:
+        pytest.skip("this torch has a kernel for the op")
+    for name in ("guard()", "enable()"):
+        figure("detour", f"{op}, {size}", name, times["fallback"] / times[name])
+
+
+def _bfloat16(*shape, device):
+    return torch.randn(shape, device="cpu").bfloat16().to(device)
+
+
+def _gather(device):
+    table, rows = _bfloat16(50257, 768, device=device), torch.arange(64, device=device)
+    return lambda: F.embedding(rows, table)
+
+
+def _argmax(device):
+    return partial(torch.argmax, _bfloat16(64, 50257, device=device), -1)
+
+
+def _product(device):
+    return partial(torch.mm, _bfloat16(512, 768, device=device), _bfloat16(768, 3072, device=device))
+
+
+def _strided_clamp(device):
+    return partial(torch.Tensor.clamp_, torch.randn(4096, 1024, device=device).T, -1, 1)
+
+
+def _batched_product(device):
+    return partial(torch.bmm, torch.randn(2, 64, 40000, device=device), torch.randn(2, 40000, 64, device=device))
+
+
+def _pad(device):
+    return partial(F.pad, torch.randn(1, 16, 4, 256, 256, device=device), (0, 0, 0, 0, 1, 0))
+
+
+ON_DEVICE = {
+    "reinterpret: embedding, 50257 x 768": ("reinterpret", "embedding", _gather),
+    "upcast: argmax, 64 x 50257": ("upcast", "argmax", _argmax),
+    "upcast: mm, 512 x 768 x 3072": ("upcast", "mm", _product),
+    "contiguous: clamp_, 4096 x 1024": ("contiguous", "clamp_", _strided_clamp),
+    "chunk: bmm, inner size 40000": ("chunk", "bmm", _batched_product),
+    "decompose: pad, 16 MB": ("decompose", "constant_pad_nd", _pad),
+}
+
+
+@pytest.mark.parametrize("name", ON_DEVICE)
+def test_on_device_beside_a_detour(race, figure, device, tmp_path, name):
+    action, op, build = ON_DEVICE[name]
+    guards = {}
+    for each in ("cpu", action):
+        (pack := tmp_path / f"{each}.toml").write_text(f'[[rule]]\nid="x"\nops="{op}"\naction="{each}"\nreason="x"')
+        guards[each] = dispatchguard.guard(device, rules=[pack])
+    work = build(device)
+    times = race({each: (lambda guard=guard: guard, work) for each, guard in guards.items()}, rounds=5)
+    assert {event.action for event in guards[action].report.events} == {action}
+    figure("on-device", name, "speed-up", times["cpu"] / times[action])
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_float64_beside_the_cpu(race, figure, device, options, size):
+    host = torch.randn(SIZES[size] // 8, dtype=torch.float64)
+    with enabled(dispatchguard.guard(**options)):
+        kept, count = host.to(device), 100 if size == "64 B" else 2
+        times = race({"cpu": repeated(lambda: host * host, count), "kept": repeated(lambda: kept * kept, count)})
+    figure("float64", f"mul, {size}", "time / plain CPU", times["kept"] / times["cpu"])
+
+
+@pytest.mark.parametrize("size", ["64 B", "16 MB"])
+def test_empty_op_beside_a_small_job(race, figure, device, options, size):
+    weight, block = torch.ones(4, SIZES[size] // 16, device=device), dispatchguard.guard(**options)
+    nothing, small = torch.ones(0, 4, device=device), torch.ones(4, 4, device=device)
+    works = {"small": repeated(lambda: small @ small, 100), "empty": repeated(lambda: nothing @ weight, 100)}
+    times = race({name: (lambda: block, work) for name, work in works.items()})
+    figure("empty", f"mm with an operand of {size}", "time / a guarded 4 x 4 mm", times["empty"] / times["small"])

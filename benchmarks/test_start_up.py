@@ -1,0 +1,91 @@
+"""What each way in costs before any work is done."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from racing import repeated
+from test_overhead import EmptyMode
+
+import dispatchguard
+from dispatchguard import simulator
+
+# Timed from inside, since a difference of two imports of torch would drown in their noise.
+TIMED = """
+import os, time
+began = time.perf_counter()
+import torch
+imported = time.perf_counter()
+{}
+print(imported - began, time.perf_counter() - imported)
+"""
+AS_AT_IMPORT = "from dispatchguard.guards import guard, process; process.set(guard(), device_is_unused=True)"
+STARTS = {
+    "`DISPATCHGUARD=1`": AS_AT_IMPORT,
+    "the same, up to the first `mps` tensor": f"{AS_AT_IMPORT}; torch.empty(1, device='mps')",
+    "`simulator.install()`": "from dispatchguard import simulator; simulator.install()",
+}
+
+
+def python(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables  # an installed package has its bytecode
+    return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
+
+
+def test_entering_a_guard(race, figure, options):
+    def enter(make):
+        with make():
+            pass
+
+    works = {"empty": lambda: enter(EmptyMode), "guard": lambda: enter(lambda: dispatchguard.guard(**options))}
+    times = race({name: repeated(work, 100) for name, work in works.items()})
+    figure("start-up", "making, entering and leaving `guard()`", "ms", times["guard"] * 10)
+    figure("start-up", "making, entering and leaving `guard()`", "time / peer", times["guard"] / times["empty"])
+
+
+@pytest.mark.parametrize("name", STARTS)
+def test_on_top_of_importing_torch(benchmark, figure, device, name):
+    code, variables = TIMED.format(STARTS[name]), {"STANDIN_MPS": ""} if "simulator" in name else {}
+    if device != "mps" or (sys.platform == "darwin" if variables else simulator.is_installed()):
+        pytest.skip("this machine's device does not suit")
+    runs = []
+    benchmark.pedantic(lambda: runs.append(tuple(map(float, python("-c", code, **variables).split()))), rounds=7)
+    torch_alone, ours = map(min, zip(*runs, strict=True))
+    figure("start-up", name, "ms", ours * 1e3)
+    figure("start-up", name, "time / peer", ours / torch_alone)
+
+
+@pytest.mark.parametrize("command", ["--help", "run", "rules", "explain", "doctor", "audit", "probe"])
+def test_commands(race, figure, tmp_path, command):
+    (tmp_path / "empty.py").touch()
+    if command == "audit":
+        torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)), tmp_path / "model.pt2")
+    arguments = {
+        "run": ["--simulate", tmp_path / "empty.py"],
+        "explain": ["aten.mm"],
+        "audit": [tmp_path / "model.pt2", "--target", "executorch-vulkan"],
+        "probe": ["--simulate", "--ops", "neg", "--dtypes", "float32", "--output", tmp_path / "found.toml"],
+    }.get(command, [])
+
+    def run():
+        (tmp_path / "found.toml").unlink(missing_ok=True)
+        python("-m", "dispatchguard", command, *arguments)
+
+    times = race({"torch": lambda: python("-c", "import torch"), "command": run}, rounds=1)
+    figure("start-up", f"`dispatchguard {command}`", "ms", times["command"] * 1e3)
+    figure("start-up", f"`dispatchguard {command}`", "time / peer", times["command"] / times["torch"])
+
+
+def test_the_fixture(race, figure, tmp_path):
+    body = "import pytest, torch\n@pytest.mark.parametrize('n', range(500))\ndef test(n, mps_device{}): pass"
+    for name, fixture in (("test_plain.py", ""), ("test_guarded.py", ", dispatch_guard")):
+        (tmp_path / name).write_text(body.format(fixture))
+    runs = {
+        name: lambda name=name: python("-m", "pytest", tmp_path / f"test_{name}.py") for name in ("plain", "guarded")
+    }
+    times = race(runs, rounds=2)
+    figure("start-up", "500 empty tests with `dispatch_guard`", "ms", times["guarded"] * 1e3)
+    figure("start-up", "500 empty tests with `dispatch_guard`", "time / peer", times["guarded"] / times["plain"])
