@@ -131,3 +131,15 @@ def test_result_shapes_are_the_cpus(compute, a, b, c):
     with ShapeChecker() as checker:
         compute(a, b, c)
     assert checker.checked
+
+
+def test_log_sigmoid_backward_with_the_empty_buffer_of_a_gpu_stays_on_the_device():
+    def verdict(gradient):
+        arguments = {"grad_output": gradient, "self": gradient, "buffer": "float32[0]"}
+        call, policy = example_call(Example(op="aten.log_sigmoid_backward", args=arguments)), policy_for(META)
+        return decide(policy, policy.plan(call.op), call)
+
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        torch.ops.aten.log_sigmoid_backward(torch.ones(3), torch.ones(3), torch.ones(0))
+    assert verdict("float32[3]") is None
+    assert verdict("float32[0]").action == "empty"

@@ -115,6 +115,8 @@ def _converts_on_device(policy: Policy, call: Call) -> bool:
 def _is_empty(call: Call, shape: Shape | None) -> bool:
     if shape is not None and 0 in shape:
         return True
+    if call.op.packet == "aten.log_sigmoid_backward":  # a GPU leaves `buffer` empty, and the CPU kernel needs it full
+        return call["self"].numel() == 0
     # Metal's `cat` passes over empty members, which every key-value cache starts from.
     return call.op.packet != "aten.cat" and any(tensor.numel() == 0 for tensor in call.operands)
 
