@@ -40,7 +40,7 @@ class HookTable:
     def serve(self, engine: Engine | None, device_is_unused: bool = False) -> None:
         """Guards the whole process with this engine, or with none.
 
-        While no tensor is on the device, only the ops that can make the first one need hooks, which saves start-up time.
+        While no tensor is on the device, only the ops that can make the first need hooks. That saves start-up time.
         """
         with _lock:
             self.process_engine, self._is_waiting = engine, device_is_unused
