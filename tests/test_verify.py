@@ -226,6 +226,14 @@ def test_environment_verifies_and_saves_rules(ledger, tmp_path):
     assert tomllib.loads((tmp_path / "found.toml").read_text())["rule"][0]["ops"] == ["aten.cumsum"]
 
 
+def test_report_without_verify_does_not_replace_a_rule_file(tmp_path):
+    (path := tmp_path / "found.toml").write_text("mine")
+    done = run_on_device("", DISPATCHGUARD="1", DISPATCHGUARD_REPORT=path)
+    assert "verify=True" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert path.read_text() == "mine"
+
+
 def test_a_guard_without_verify_does_not_import_it():
     code = """
         import sys

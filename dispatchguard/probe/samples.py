@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -151,7 +152,8 @@ def _some(cases: list[Case], count: int) -> list[Case]:
 def cases_of(name: str, dtype: torch.dtype, variants: Collection[str], most: int | None = None) -> list[Case]:
     """The same cases, in the same order, in every process. `most` bounds the number of OpInfo's own samples."""
     entry, cases = ENTRIES[name], []
-    torch.manual_seed(0)
+    for seed in (torch.manual_seed, random.seed, numpy.random.seed):
+        seed(0)
     differentiable = dtype in entry.supported_backward_dtypes("cpu")
     with suppress(Exception):  # some sample makers need a GPU, or fail part of the way
         for sample in entry.sample_inputs("cpu", dtype, requires_grad=differentiable, set_seed=False):

@@ -53,8 +53,9 @@ class _ReportFile:
         path = self._path.with_name(f"{self._path.stem}{marks}{self._path.suffix}")
         try:
             save(self.report, path)
-        except OSError as error:
-            print(f"dispatchguard: cannot write {path}: {error.strerror}. The report follows.", file=sys.stderr)
+        except (OSError, GuardError) as error:
+            problem = f"cannot write {path}: {error.strerror}" if isinstance(error, OSError) else error
+            print(f"dispatchguard: {problem}. The report follows.", file=sys.stderr)
             print(self.report, file=sys.stderr)
 
 
