@@ -27,7 +27,7 @@ def fetched(outcome: Outcome, device: str) -> Outcome:
 
 def _dense(values: list[Any]) -> list[Any]:
     values = [torch.tensor(value) if isinstance(value, float | complex) else value for value in values]
-    return [value.detach().to_dense() if isinstance(value, Tensor) else value for value in values]
+    return [value.detach().cpu().to_dense() if isinstance(value, Tensor) else value for value in values]
 
 
 class _Calls(QuietMode):
