@@ -1,6 +1,8 @@
 """Every figure is a ratio between contenders that take turns in one run, so that the machine's load falls on all."""
 
 import logging
+import os
+import sys
 import time
 from contextlib import nullcontext
 
@@ -76,3 +78,13 @@ def pytest_terminal_summary(terminalreporter, config):
     for result in config._benchmarksession.benchmarks:
         for table, row, column, value in result.extra_info.get("figures", ()):
             terminalreporter.line(f"{table}: {row}: {column}: {value:.3g}")
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    host = f"{machine_info['cpu']['brand_raw']}, {os.cpu_count()} cores, torch {torch.__version__}"
+    if torch.cuda.is_available():
+        machine_info["dispatchguard"] = "CUDA", f"{torch.cuda.get_device_name()}; {host}"
+    elif sys.platform == "darwin":
+        machine_info["dispatchguard"] = "Metal", host
+    else:
+        machine_info["dispatchguard"] = "stand-in" if "standin_mps" in sys.modules else "simulator", host
