@@ -7,6 +7,7 @@ import sys
 import time
 import tomllib
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,10 @@ from support import assert_like_cpu, run_command, sample
 
 from dispatchguard import cli
 from dispatchguard.policy.loading import load
+from dispatchguard.policy.model import Example, Rule
+from dispatchguard.policy.policy import policy_for
+from dispatchguard.policy.target import backend_named, local_target
+from dispatchguard.probe import shipped
 from dispatchguard.probe.pool import Crash, Done, Pool
 
 pytest.importorskip("expecttest")
@@ -97,11 +102,30 @@ def test_summary_names_shipped_rules_and_keeps_the_old_file(probed):
     lines = dict(line.split(": ", 1) for line in done.stdout.splitlines() if line.startswith("Shipped"))
     named = {name for ids in lines.values() for name in ids.split(", ")}
     assert named <= {rule.id for rule in load("mps").pack.rule}
-    if "mps-mm-long-inner-dim" in named:  # it holds for some releases only
-        assert "mps-mm-long-inner-dim" in lines["Shipped rules that still reproduce"]
-    assert lines["Shipped rules that no longer reproduce on their example"]
+    here = policy_for(local_target(backend_named("mps")))
+    assert named >= {rule.id for rule in here.rules if "aten.mm" in rule.ops}
     assert path.with_suffix(".toml.bak").read_text() == "mine"
     assert "dispatchguard: probed" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "tensor", "state"),
+    [
+        ("wrong", "float32[6]", shipped.REPRODUCES),
+        ("raise", "float32[6]", shipped.REPRODUCES),
+        ("", "float32[6]", shipped.GONE),
+        ("wrong", "float32[2] strides=4294967296", shipped.TOO_LARGE),
+    ],
+)
+def test_shipped_rule_is_judged_by_its_example(device, ledger, fault, tensor, state):
+    example = Example(op="aten.cumsum", args={"self": tensor, "dim": 0})
+    rule, sent = Rule(id="a", reason="b", ops=["aten.cumsum"], action="cpu", example=example), []
+    ledger.break_op("cumsum", torch.float32, fault)
+    try:
+        shipped.RuleTask(device, rule)(SimpleNamespace(send=sent.append, note=lambda intent: None))
+    finally:
+        ledger.break_op("cumsum", torch.float32, "")
+    assert sent == [state]
 
 
 def test_interrupt_keeps_the_findings(tmp_path, ledger):
@@ -154,7 +178,7 @@ def test_bad_input_is_explained_and_loses_nothing(options, message, tmp_path, ca
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has the device")
 def test_simulator_is_used_only_when_asked_for(tmp_path):
-    done = run_command("probe", "--output", tmp_path / "found.toml", PYTHONPATH="")
+    done = run_command("probe", "--output", tmp_path / "found.toml", STANDIN_MPS="")
     assert (done.returncode, "try --simulate" in done.stderr) == (2, True)
 
 
