@@ -40,6 +40,7 @@ EMPTY_RESULTS = {
     "tril_indices": lambda d: torch.tril_indices(3, 3, -5, device=d),
     "repeat": lambda d: sample(2, device=d).repeat(0),
     "topk": lambda d: tuple(sample(4, device=d).topk(0)),
+    "lu_unpack": lambda d: tuple(torch.lu_unpack(sample(2, 2, device=d), no_index(d).int(), unpack_pivots=False)),
     "negative pad": lambda d: F.pad(sample(2, 2, device=d), (-1, -1)),
     "adaptive pool": lambda d: F.adaptive_max_pool2d(sample(1, 4, 4, device=d), (0, 2)),
 }
@@ -192,9 +193,11 @@ class TestWhereTheCpuItselfFails:
         assert [grad.tolist() for grad in grads] == [[], [0, 0], [0, 0]]
 
     @pytest.mark.parametrize(("reduction", "expected"), [("sum", 0.0), ("mean", torch.nan)])
-    def test_multilabel_margin_loss(self, protect, device, reduction, expected):
+    @pytest.mark.parametrize(("loss", "labels"), [(F.multilabel_margin_loss, (0, 3)), (F.multi_margin_loss, (0,))])
+    def test_margin_losses(self, protect, device, loss, labels, reduction, expected):
         with protect() as guard:
-            scores, labels = none(0, 3, device=device), none(0, 3, device=device, dtype=torch.int64)
-            loss = F.multilabel_margin_loss(scores, labels, reduction=reduction)
-        torch.testing.assert_close(loss.cpu(), torch.tensor(expected), equal_nan=True)
+            actual = loss(
+                none(0, 3, device=device), none(*labels, device=device, dtype=torch.int64), reduction=reduction
+            )
+        torch.testing.assert_close(actual.cpu(), torch.tensor(expected), equal_nan=True)
         assert counts(guard, "empty")

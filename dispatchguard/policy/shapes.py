@@ -139,6 +139,7 @@ _SIZED: dict[str, ShapeFunction] = {
     "bincount": lambda call: (max(call["minlength"], 1),),  # at least
     "topk": lambda call: _with(call["self"].shape, call["dim"], call["k"]),
     "multinomial": lambda call: _with(call["self"].shape, -1, call["num_samples"]),
+    "lu_unpack": lambda call: None if call["unpack_pivots"] else (0,),
     "nonzero_static": lambda call: (call["size"], call["self"].dim()),
     "_pdist_forward": lambda call: (len(call["self"]) * (len(call["self"]) - 1) // 2,),
     "_fft_c2r": lambda call: _with(call["self"].shape, call["dim"][-1], call["last_dim_size"]),
