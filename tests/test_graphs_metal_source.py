@@ -60,6 +60,12 @@ def test_float64_is_not_narrowed(source):
     assert "metal::precise::exp" not in code and "metal::precise::sin" in code
 
 
+def test_float64_constant_is_not_rebuilt_in_a_shader(source, protect):
+    with protect():
+        code = source(lambda x: x * torch.tensor([0.1, 0.2], dtype=torch.float64, device=x.device), sample(2))
+    assert "dispatchguard.eager" in code and "kernel void" not in code
+
+
 @pytest.mark.parametrize(
     ("function", "shape"),
     [

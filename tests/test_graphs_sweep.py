@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 import torch
+from graph_compiler import Compiler, is_double
 from support import sample
-from test_graphs_compile import compiler, is_double  # noqa: F401
 from test_shipped_rules import RUNNABLE, filled_in, pack_of_only
 from torch.utils._pytree import tree_leaves
 
@@ -23,14 +23,14 @@ def is_traceable(rule):
 
 
 @pytest.mark.parametrize("rule", list(filter(is_traceable, RUNNABLE)), ids=lambda rule: rule.id)
-def test_compiled_example_gives_the_cpu_answer(compiler, rule, device, tmp_path):  # noqa: F811
+def test_compiled_example_gives_the_cpu_answer(rule, device, tmp_path):
     example = example_call(rule.example)
     expected, call = filled_in(example, "cpu").run(), filled_in(example, device)
     overload = call.op.overload
     with dispatchguard.guard(rules=[pack_of_only(rule, tmp_path)]) as guard:
-        result = compiler(lambda args, kwargs: overload(*args, **kwargs), fullgraph=True)(call.args, call.kwargs)
-    # Tracing replaces these two with other ops, so the faulty kernel is never called.
-    is_replaced = call.op.packet in ("aten.linear", "aten.native_batch_norm")
+        result = Compiler()(lambda args, kwargs: overload(*args, **kwargs), fullgraph=True)(call.args, call.kwargs)
+    # Tracing replaces this one with another op, so the faulty kernel is never called.
+    is_replaced = call.op.packet == "aten.native_batch_norm"
     assert is_replaced or rule.id in {event.rule for event in guard.report.events}
     for got, wanted in zip(tree_leaves(result), tree_leaves(expected), strict=True):
         if wanted is not None and wanted.numel():
@@ -39,7 +39,7 @@ def test_compiled_example_gives_the_cpu_answer(compiler, rule, device, tmp_path)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_float64_network_trains_as_on_the_cpu(compiler, protect, device, dynamic):  # noqa: F811
+def test_float64_network_trains_as_on_the_cpu(protect, device, dynamic):
     def train(device, wrap):
         torch.manual_seed(0)
         layers = torch.nn.Conv2d(2, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.AvgPool2d(2), torch.nn.Flatten(2)
@@ -53,6 +53,7 @@ def test_float64_network_trains_as_on_the_cpu(compiler, protect, device, dynamic
             step()
         return {name: value.cpu() for name, value in model.state_dict().items()}
 
+    compiler = Compiler()
     with protect():
         trained = train(device, partial(compiler, dynamic=dynamic))
     torch.testing.assert_close(trained, train("cpu", lambda function, **_: function))

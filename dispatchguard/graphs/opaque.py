@@ -55,7 +55,8 @@ _sites: dict[str, _Site] = {}
 @cache
 def from_line(where: Location) -> Callable[[Callable[[], Any]], Any]:
     """Calls a function from a frame that stands on that line, for reports and tracebacks to find."""
-    return eval(compile("\n" * max(where[1] - 1, 0) + "lambda call: call()", where[0], "eval"))
+    file, line = where
+    return eval(compile("\n" * (line - 1) + "lambda call: call()", file, "eval")) if line else operator.call
 
 
 def _call_at(site: _Site, **lists: list[Any]) -> Call:
