@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Call
+from collections.abc import Callable
 from typing import Any
 
 import torch
