@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -71,7 +72,9 @@ def render():
     results = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"), reverse=True)}
     tables = {table: markdown_table(results, table) for each in results.values() for table in each["tables"]}
     hardware = "\n".join(f"| {device} | {each['hardware']} |" for device, each in results.items())
-    (DOCS / "performance.md").write_text((HERE / "page.md").read_text().format_map(tables | {"hardware": hardware}))
+    (DOCS / "performance.md").write_text(
+        (HERE / "page.md").read_text().format_map(defaultdict(lambda: "Not measured.", tables, hardware=hardware))
+    )
     draw_chart(results)
 
 

@@ -1,6 +1,7 @@
 """A CPU detour beside PyTorch's own fallback, and each on-device remedy beside a CPU detour."""
 
 import os
+import sys
 from contextlib import nullcontext
 from functools import partial
 
@@ -78,6 +79,8 @@ ON_DEVICE = {
 
 @pytest.mark.parametrize("name", ON_DEVICE)
 def test_on_device_beside_a_detour(race, figure, device, tmp_path, name):
+    if device == "mps" and sys.platform != "darwin":
+        pytest.skip("here the device is the CPU")
     action, op, build = ON_DEVICE[name]
     guards = {}
     for each in ("cpu", action):

@@ -1,4 +1,4 @@
-"""Well-known models, pretrained or built from their configurations with seeded weights for a machine with no network."""
+"""Well-known models, pretrained or, for a machine with no network, built with seeded weights."""
 
 import torch
 import transformers

@@ -155,6 +155,19 @@ def test_values_that_matter_are_not_replaced_by_zeros(protect, device):
         assert_like_cpu(lambda d: tuple(solve(d)), device)
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x, w: F.batch_norm(x, w.detach(), w.detach().abs(), w),
+        lambda x, w: torch.ops.aten._batch_norm_with_update(x, w, w, w.detach().clone(), w.detach().abs(), 0.1, 0.1)[0],
+    ],
+)
+def test_a_backward_op_with_an_empty_placeholder_stays_on_the_device(protect, device, forward):
+    with protect(strict=True) as guard:
+        assert_like_cpu(gradients(lambda x, w: forward(x, w).square(), (5, 3), (3,)), device)
+    assert sum(event.bytes_moved for event in guard.report.events) == 0
+
+
 def test_an_empty_out_is_no_empty_op(protect, device, ledger):
     matrix = sample(3, 3, device=device)
     with protect() as guard:

@@ -6,8 +6,6 @@ force are those that it was compiled under.
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -19,12 +17,12 @@ from dispatchguard.intercept import blocks
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.kernels import all_tables
 from dispatchguard.intercept.patches import Args, Kwargs, Patch
+from dispatchguard.locks import fork_safe_lock
 from dispatchguard.policy.policy import Policy
 
 _STAMP = "_dispatchguard_stamped"
 
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 def active_engine() -> Engine | None:

@@ -75,7 +75,7 @@ def _unloaded_namespace(name: str, catalogue: Catalogue) -> str | None:
         return None
     # A misspelt or forgotten `aten` would otherwise pass for a library that is yet to be imported.
     for meant in (f"aten.{namespace}.{rest}", f"aten.{rest}" if did_you_mean(namespace, ["aten"], 0.7) else None):
-        if meant in catalogue:
+        if meant is not None and meant in set(catalogue):
             raise RuleError(f"unknown op {name!r}; did you mean {meant!r}?")
     if namespace in ("nn", "linalg", "fft", "special", "tensor", "f"):
         raise RuleError(f"{name!r} is a Python function; rules name operators, such as 'aten.linalg_eig'")

@@ -44,7 +44,7 @@ def decide(policy: Policy, plan: Plan, call: Call, skip: Collection[str] = ()) -
                 return verdict
     if shape is not None and (verdict := _oversize(policy, "The result", shape)):
         return verdict
-    if whole and policy.guards_empty and EMPTY.id not in skip and _is_empty(call, shape):
+    if whole and policy.guards_empty and EMPTY.id not in skip and _is_empty(policy, call, shape):
         return Verdict(EMPTY, "empty")
     for rule, matches in plan.rules:
         if rule.id not in skip and matches(call):
@@ -112,13 +112,13 @@ def _converts_on_device(policy: Policy, call: Call) -> bool:
     return len(dtypes) > 1 and all(is_resident(policy, tensor) for tensor in call.operands)
 
 
-def _is_empty(call: Call, shape: Shape | None) -> bool:
+def _is_empty(policy: Policy, call: Call, shape: Shape | None) -> bool:
     if shape is not None and 0 in shape:
         return True
-    if call.op.packet == "aten.log_sigmoid_backward":  # a GPU leaves `buffer` empty, and the CPU kernel needs it full
-        return call["self"].numel() == 0
-    # Metal's `cat` passes over empty members, which every key-value cache starts from.
-    return call.op.packet != "aten.cat" and any(tensor.numel() == 0 for tensor in call.operands)
+    if call.op.packet == "aten.cat":  # it passes over empty members, which every key-value cache starts from
+        return False
+    unused = policy.placeholders if call.op.packet.endswith("_backward") else ()
+    return any(t.numel() == 0 and not argument.is_out and argument.name not in unused for argument, t in call.tensors)
 
 
 def gap_of(policy: Policy, call: Call) -> DtypeGap | None:

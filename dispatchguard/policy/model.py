@@ -101,6 +101,7 @@ class Pack(Table):
     format: int = FORMAT
     description: str = ""
     composites_with_kernels: list[Text] = field(default_factory=list)
+    placeholders: list[Text] = field(default_factory=list)
     rule: list[Rule] = field(default_factory=list)
     limit: list[Limit] = field(default_factory=list)
     dtype_gap: list[DtypeGap] = field(default_factory=list)

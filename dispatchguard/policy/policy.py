@@ -57,6 +57,7 @@ class Policy:
         if target.compiled and target.dispatch_key is None:
             for kernels in (kernels for p in packs for kernels in p.pack.kernels if target.is_covered_by(kernels)):
                 self.kernels = dict.fromkeys(map(op_key, kernels.ops), kernels) | self.kernels
+        self.placeholders = {name for p in packs for name in p.pack.placeholders}
         self.guards_empty = EMPTY.id not in ignore
         self.guards_missing = MISSING.id not in ignore
 

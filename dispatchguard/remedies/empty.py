@@ -48,6 +48,8 @@ def short_circuit(call: Call, trip: Trip) -> Any:
     has_out = any(argument.is_out for argument in call.op.written)
     if name.startswith("_fused_") and call.op.written and not call.op.result_count:
         return partial(_step_of_the_rest, call)
+    if name == "batch_norm_backward" and call["input"].numel():  # the same op, but for its empty `reserve`
+        return partial(Call.run, Call(find_operator("aten.native_batch_norm_backward"), call.args[:-1], {}))
     if name == "native_batch_norm_backward" and not call["train"] and call["input"].numel():
         return partial(Call.run, call.replace(save_mean=None, save_invstd=None))  # eval mode ignores these placeholders
     if name in _SCATTERS and not has_out and call["self"].numel():
