@@ -67,6 +67,14 @@ def test_an_extension_op_with_a_cpu_kernel_only(protect, device):
     assert counts(guard) == {"bump": 1}
 
 
+def test_an_extension_op_whose_device_argument_is_no_device(protect, device):
+    with torch.library._scoped_library("detour_test", "DEF") as library:
+        library.define("shift(Tensor x, int device) -> Tensor")
+        library.impl("shift", lambda x, device: x + device, "CPU")
+        with protect():
+            assert_like_cpu(lambda d: torch.ops.detour_test.shift(sample(3, device=d), 2), device)
+
+
 def test_strict_raises_and_names_the_op_and_the_rule(protect, device):
     with protect(strict=True), pytest.raises(GuardError, match=r"aten.\w*linalg_eig.*float32\[4, 4\].*missing-kernel"):
         eigenvalues(device)

@@ -74,6 +74,7 @@ def test_spellings_give_the_same_result(tmp_path, device, content):
         ("action", "result = { elements = 3 }\naction", "key 'result': .* not known in advance"),
         ("action", 'ID = "other"\naction', "differ only in letter case"),
         ("format = 1", "format = 2", "upgrade dispatchguard"),
+        ("format = 1", 'format = "1"', "key 'format': Expected `int`"),
         ("format = 1", CLEAN, "another entry has the same id"),
         ('"cpu"', "cpu", r"invalid TOML: .*line 8"),
         ("false", "[" * 5000, "invalid TOML"),

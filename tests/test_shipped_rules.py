@@ -15,9 +15,9 @@ from dispatchguard.policy.examples import example_call
 from dispatchguard.policy.loading import SHIPPED, load, shipped_names
 from dispatchguard.policy.names import Catalogue, op_key
 from dispatchguard.policy.policy import policy_for
-from dispatchguard.policy.predicates import span
 from dispatchguard.policy.reference import reference
 from dispatchguard.policy.screen import screen_for
+from dispatchguard.policy.shapes import span
 from dispatchguard.policy.target import Target
 from dispatchguard.remedies.twins import TWINS
 
@@ -75,7 +75,7 @@ NO_REFERENCE = {"mps-histc-integers", "mps-linear-mixed-dtypes", "mps-lstm-backw
 
 
 def is_small(rule):
-    return all(span(tensor) < 2**21 for _, tensor in example_call(rule.example).tensors)
+    return all(span(tensor.shape, tensor.stride()) < 2**21 for _, tensor in example_call(rule.example).tensors)
 
 
 RUNNABLE = [
@@ -88,7 +88,7 @@ def filled_in(call, device):
     generator = torch.Generator().manual_seed(0)
 
     def fill(argument, model):
-        count = model.storage_offset() + span(model)
+        count = model.storage_offset() + span(model.shape, model.stride())
         values = torch.rand(count, generator=generator)
         if model.dtype == torch.bool:
             values = values > 0.5

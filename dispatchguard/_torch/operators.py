@@ -74,6 +74,7 @@ class Operator:
         }
         self.tensor_arguments = tuple(argument for argument in self.arguments.values() if "Tensor" in argument.type)
         self.written = tuple(argument for argument in self.tensor_arguments if argument.written)
+        self.takes_device = "device" in self.arguments and "Device" in self.arguments["device"].type
         self.writes_lists = any("List" in argument.type for argument in self.written)
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ Each subcommand is a module with `configure(parser)` and `main(arguments)`. They
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(command=command.main)
         command.configure(subparser)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and arguments.command.__module__ != "dispatchguard.cli.run":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a rule's text may not fit the terminal's encoding
     try:
         outcome = arguments.command(arguments)
     except GuardError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import sys
 import threading
+import time
 from types import FrameType
 
 from dispatchguard._torch import modes
@@ -14,6 +15,8 @@ from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.mode import GuardMode
 
 _HANDLER = GuardMode.__torch_dispatch__.__code__
+# After a backward pass, the autograd thread needs the GIL to drop its copy of the mode. Too late, and it aborts.
+_EXIT_GRACE_SECONDS = 0.02
 
 
 class _Thread(threading.local):
@@ -77,3 +80,4 @@ def _leave_all() -> None:
     """Torch's thread-local state must not outlive the interpreter with Python objects in it."""
     while engine := innermost():
         leave(engine)
+    time.sleep(_EXIT_GRACE_SECONDS)

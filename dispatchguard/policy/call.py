@@ -65,6 +65,11 @@ class Call:
         return self[name] if name in self.op.arguments else None
 
     @property
+    def device(self) -> torch.device | None:
+        """The device that the call asks for, if it does."""
+        return self["device"] if self.op.takes_device else None
+
+    @property
     def tensors(self) -> list[tuple[Argument, Tensor]]:
         """Every tensor, `out=` and list members included, with the argument that holds it."""
         if self._tensors is None:

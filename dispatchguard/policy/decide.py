@@ -73,8 +73,8 @@ def is_resident(policy: Policy, tensor: Tensor) -> bool:
 
 
 def involves_device(policy: Policy, call: Call) -> bool:
-    device = call.get("device")
-    if isinstance(device, torch.device) and device.type in policy.target.device_types:
+    device = call.device
+    if device is not None and device.type in policy.target.device_types:
         return True
     return any(is_resident(policy, tensor) for _, tensor in call.tensors)
 
@@ -105,7 +105,7 @@ def _has_own_cpu_kernel(plan: Plan) -> bool:
 
 
 def _converts_on_device(policy: Policy, call: Call) -> bool:
-    device = call.get("device")
+    device = call.device
     if device is not None and device.type not in policy.target.device_types:
         return False
     dtypes = {tensor.dtype for tensor in call.operands} | ({call.get("dtype")} - {None})
@@ -128,7 +128,7 @@ def gap_of(policy: Policy, call: Call) -> DtypeGap | None:
         if tensor.dtype in gaps and (argument.written or is_resident(policy, tensor)):
             return gaps[tensor.dtype]
     dtype = call.get("dtype")
-    if dtype is None and "device" in call.op.arguments:
+    if dtype is None and call.op.takes_device:
         dtype = call.operands[0].dtype if call.operands else torch.get_default_dtype()
     return gaps.get(dtype)
 

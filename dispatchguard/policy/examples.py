@@ -13,6 +13,7 @@ from dispatchguard.policy.call import Call
 from dispatchguard.policy.conditions import argument_named
 from dispatchguard.policy.model import Example
 from dispatchguard.policy.names import Catalogue, did_you_mean, op_key, parse_dtype, plain
+from dispatchguard.policy.shapes import span
 
 _TENSOR = re.compile(
     r"(?P<dtype>[\w.]+)\s*\[(?P<shape>[\d,\s]*)\]"
@@ -33,8 +34,8 @@ def parse_tensor(text: str) -> torch.Tensor:
     strides = _integers(match["strides"]) or torch.empty(shape, device="meta").stride()
     if len(strides) != len(shape):
         raise RuleError(f"{text!r} needs one stride for each dimension")
-    span = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-    return torch.zeros(span, dtype=dtype, device="cpu" if match["cpu"] else "meta").as_strided(shape, strides, offset)
+    size = offset + span(shape, strides)
+    return torch.zeros(size, dtype=dtype, device="cpu" if match["cpu"] else "meta").as_strided(shape, strides, offset)
 
 
 def _value(argument: Argument, written: Any) -> Any:
@@ -62,7 +63,7 @@ def call_of(op: Operator, written: dict[str, Any]) -> Call:
         values[name] = _value(op.arguments[name], value)
     positional = [argument for argument in op.arguments.values() if not argument.keyword_only]
     args = tuple(values.pop(argument.name, argument.default) for argument in positional)
-    if "device" in op.arguments and not op.tensor_arguments:
+    if op.takes_device and not op.tensor_arguments:
         values.setdefault("device", torch.device("meta"))
     return Call(op, args, values)
 

@@ -71,10 +71,8 @@ def _parse(origin: str, content: bytes, shipped: bool) -> LoadedPack:
         raise RuleError(f"{origin}: invalid TOML: {error}") from None
     except RecursionError:
         raise RuleError(f"{origin}: invalid TOML: values are nested too deeply") from None
-    if (written := document.get("format", FORMAT)) != FORMAT:
-        raise RuleError(
-            f"{origin}: format = {written!r}, but this release reads format {FORMAT}; upgrade dispatchguard"
-        )
+    if type(written := document.get("format")) is int and written != FORMAT:
+        raise RuleError(f"{origin}: format = {written}, but this release reads format {FORMAT}; upgrade dispatchguard")
     try:
         return LoadedPack(origin, msgspec.convert(document, Pack), shipped)
     except msgspec.ValidationError as error:

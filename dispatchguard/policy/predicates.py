@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dispatchguard.policy.call import Call
+from dispatchguard.policy.shapes import span
 
 Predicate = Callable[[Call], bool]
 PREDICATES: dict[str, Predicate] = {}
@@ -28,11 +29,6 @@ def mixed_float_dtypes(call: Call) -> bool:
     return len({tensor.dtype for tensor in given if tensor.is_floating_point()}) > 1
 
 
-def span(tensor: Tensor) -> int:
-    """How many elements of its storage lie from the tensor's first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 @predicate
 def converts_on_download(call: Call) -> bool:
     """A copy to the CPU also changes the dtype."""
@@ -47,13 +43,15 @@ def converts_on_download(call: Call) -> bool:
 def same_gaps(call: Call) -> bool:
     """Source and destination have equal strides, with gaps between their elements."""
     source = call["src"]
-    return source.stride() == call["self"].stride() and span(source) > source.numel()
+    return source.stride() == call["self"].stride() and span(source.shape, source.stride()) > source.numel()
 
 
 @predicate
 def strided_past_2p32(call: Call) -> bool:
     """A non-contiguous operand spans more than 2^32 elements of its storage."""
-    return any(t.layout is torch.strided and not t.is_contiguous() and span(t) > 2**32 for t in call.operands)
+    return any(
+        t.layout is torch.strided and not t.is_contiguous() and span(t.shape, t.stride()) > 2**32 for t in call.operands
+    )
 
 
 @predicate
@@ -122,7 +120,7 @@ def weight_in_no_memory_format(call: Call) -> bool:
 def channels_last_with_gaps(call: Call) -> bool:
     """The input is a slice of a channels-last tensor."""
     image = call["input"]
-    return image.stride(1) == 1 and span(image) > image.numel()
+    return image.stride(1) == 1 and span(image.shape, image.stride()) > image.numel()
 
 
 @predicate

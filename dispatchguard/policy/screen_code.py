@@ -63,9 +63,9 @@ def _lines(op: Operator, bounds: Bounds, signs: list[Sign], has_checks: bool) ->
     for argument in op.arguments.values():
         if "Tensor" in argument.type or "ScalarType" in argument.type:
             yield from _inspection(op, argument, bounds, signs)
-    if "device" in op.arguments and not op.tensor_arguments:
+    if op.takes_device and not op.tensor_arguments:
         yield "if default_dtype() in watched: return False"
-    elif "device" in op.arguments and any(sign.converts for sign in signs):
+    elif op.takes_device and any(sign.converts for sign in signs):
         yield from fetch(op.arguments["device"])
         yield "if value is not None and value.type == 'cpu': checks = every"
     if has_checks:

@@ -18,6 +18,11 @@ Shape = Sequence[int]
 ShapeFunction = Callable[[Call], Shape | None]
 
 
+def span(shape: Shape, strides: Sequence[int]) -> int:
+    """Elements of storage from the first that a tensor uses to the last."""
+    return 0 if 0 in shape else 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+
+
 def _broadcast(*shapes: Shape) -> list[int]:
     columns = zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
     return [0 if 0 in column else max(column) for column in columns][::-1]

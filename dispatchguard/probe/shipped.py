@@ -14,10 +14,9 @@ from dispatchguard.errors import RuleError
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.examples import example_call
 from dispatchguard.policy.model import Rule
-from dispatchguard.policy.shapes import result_shape, shape_function
+from dispatchguard.policy.shapes import result_shape, shape_function, span
 from dispatchguard.probe.pool import Channel
 from dispatchguard.probe.workers import wait_for_device
-from dispatchguard.remedies import bits
 from dispatchguard.verification.check import CrossCheck
 from dispatchguard.verification.closeness import is_inexact
 
@@ -27,7 +26,7 @@ _MOST_ELEMENTS = 1 << 24
 
 
 def _extent(tensor: Tensor) -> int:
-    return int(tensor.storage_offset()) + bits.span(tensor.shape, tensor.stride())
+    return int(tensor.storage_offset()) + span(tensor.shape, tensor.stride())
 
 
 def _filled(device: str, flavour: str, argument: Argument, model: Tensor) -> Tensor:

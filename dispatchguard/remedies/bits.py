@@ -12,6 +12,7 @@ from torch import Tensor
 from dispatchguard._torch.modes import modes_lifted
 from dispatchguard._torch.tensors import negated_view
 from dispatchguard.errors import GuardError
+from dispatchguard.policy.shapes import span
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Every device allocates and copies these itself.
@@ -36,11 +37,6 @@ def bit_pattern(value: complex, dtype: torch.dtype) -> Any:
 def rounded(value: complex, dtype: torch.dtype) -> Any:
     with modes_lifted():
         return _on_host(value, torch.complex128 if dtype.is_complex else torch.float64).to(dtype).item()
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements of storage from the first that a tensor uses to the last."""
-    return 0 if 0 in shape else 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
 
 
 def byte_offset(tensor: Tensor) -> int:

@@ -30,7 +30,7 @@ def cpu_kernel(op: Operator) -> Callable[[Call], Any] | None:
 
 def trip_for(call: Call) -> Trip:
     """A trip from the device that the call involves, to which the results return."""
-    device = call.get("device")
+    device = call.device
     if device is None or device.type == "cpu":
         device = next(tensor.device for _, tensor in call.tensors if not tensor.is_cpu)
     return Trip(device)
@@ -38,7 +38,7 @@ def trip_for(call: Call) -> Trip:
 
 def refuse_mixed_devices(call: Call, device: torch.device) -> None:
     """On the CPU, a mistake that the device would catch would go unnoticed."""
-    if call.op.namespace != "aten" or call.op.packet in TRANSFERS or "device" in call.op.arguments:
+    if call.op.namespace != "aten" or call.op.packet in TRANSFERS or call.op.takes_device:
         return
     for argument, tensor in call.tensors:
         is_index_list = argument.type == "List[Optional[Tensor]]"

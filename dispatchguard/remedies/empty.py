@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dispatchguard._torch.operators import find_operator
 from dispatchguard.policy.call import Call, tensors_in
+from dispatchguard.policy.shapes import span
 from dispatchguard.remedies import bits
 from dispatchguard.remedies.cpu import cpu_kernel, refuse_mixed_devices
 from dispatchguard.remedies.empty_cpu_faults import REPAIRED
@@ -76,7 +77,7 @@ def _oracle(call: Call) -> Any:
 
 
 def _zero_pages(model: Tensor) -> Tensor:
-    pages = mmap.mmap(-1, bits.span(model.shape, model.stride()) * model.element_size(), access=mmap.ACCESS_COPY)
+    pages = mmap.mmap(-1, span(model.shape, model.stride()) * model.element_size(), access=mmap.ACCESS_COPY)
     return bits.tensor_over(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), 0, model)
 
 

@@ -17,7 +17,7 @@ from dispatchguard.remedies.trip import Trip
 
 def is_small(call: Call) -> bool:
     """Whether `run_small` can serve this call, and so any other of the same signature."""
-    if "device" in call.op.arguments or cpu_kernel(call.op) is not Call.run or uses_randomness(call):
+    if call.op.takes_device or cpu_kernel(call.op) is not Call.run or uses_randomness(call):
         return False
     if not call.args or not isinstance(call.args[0], Tensor):
         return False

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.model import Entry
-from dispatchguard.policy.predicates import span
-from dispatchguard.policy.shapes import result_shape, shape_function
+from dispatchguard.policy.shapes import result_shape, shape_function, span
 from dispatchguard.remedies.attention import attention_in_pieces
 from dispatchguard.remedies.convolutions import convolution_backward_in_pieces, convolution_in_pieces
 from dispatchguard.remedies.pieces import Recipe, apply, filled, fitting, stretches
@@ -39,11 +38,11 @@ def _copy(call: Call) -> Tensor:
 
 def _copy_in_pieces(target: Tensor, source: Tensor) -> None:
     widest = max(target, source, key=span)
-    if fitting(1, span(widest)):
+    if fitting(1, span(widest.shape, widest.stride())):
         target.copy_(source)
         return
     dim = max(range(widest.dim()), key=lambda dim: (widest.shape[dim] - 1) * widest.stride(dim))
-    for stretch in stretches(widest.shape[dim], fitting(widest.shape[dim], span(widest))):
+    for stretch in stretches(widest.shape[dim], fitting(widest.shape[dim], span(widest.shape, widest.stride()))):
         _copy_in_pieces(target.narrow(dim, *stretch), source.narrow(dim, *stretch))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dispatchguard._torch.operators import Argument
 from dispatchguard.policy.call import Call, map_tensors
-from dispatchguard.remedies.bits import span
+from dispatchguard.policy.shapes import span
 
 # These update their running statistics although their schemas do not say so.
 _NORMS_THAT_WRITE = frozenset(

@@ -34,7 +34,7 @@ def copy(call: Call, trip: Trip) -> Any:
             return run_on_cpu(call, trip)
         bits.as_bits(target).copy_(bits.as_bits(source))
         return target
-    stays = (call.get("device") or source.device).type != "cpu" and call.get("dtype") in (None, source.dtype)
+    stays = (call.device or source.device).type != "cpu" and call.get("dtype") in (None, source.dtype)
     if not stays or "memory_format" not in call.op.arguments:
         return run_on_cpu(call, trip)
     memory_format = call["memory_format"] or torch.preserve_format

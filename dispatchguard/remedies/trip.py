@@ -11,6 +11,7 @@ from torch import Tensor
 from dispatchguard._torch.operators import Argument
 from dispatchguard._torch.tensors import storage_id
 from dispatchguard.policy.call import Call
+from dispatchguard.policy.shapes import span
 from dispatchguard.remedies import bits
 from dispatchguard.remedies.stand_ins import is_written, run_on_stand_ins
 from dispatchguard.remedies.unified_memory import alias, is_unified
@@ -42,10 +43,10 @@ class Trip:
     def run(self, call: Call, kernel: Callable[[Call], Any], lent: dict[int, Tensor] | None = None) -> Any:
         """Runs `kernel` on host versions of the call's tensors. `lent` has ready ones, by the original's id."""
         hosts = self.lend(call, lent or {})
-        stays_on_host = call.get("device") is not None and call["device"].type == "cpu"
+        stays_on_host = call.device is not None and call.device.type == "cpu"
 
         def on_host(host_call: Call) -> Any:
-            return kernel(host_call.replace(device=_CPU) if "device" in call.op.arguments else host_call)
+            return kernel(host_call.replace(device=_CPU) if call.op.takes_device else host_call)
 
         try:
             return run_on_stand_ins(
@@ -151,7 +152,7 @@ class Trip:
 def _use(call: Call, argument: Argument, tensor: Tensor) -> _Use:
     start = bits.byte_offset(tensor)
     overwritten = argument.is_out or (argument.written and call.op.packet in _OVERWRITERS)
-    stop = start + bits.span(tensor.shape, tensor.stride()) * tensor.element_size()
+    stop = start + span(tensor.shape, tensor.stride()) * tensor.element_size()
     return _Use(tensor, start, stop, not overwritten, is_written(call, argument))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -29,12 +28,10 @@ def set_aside_pending_error() -> None:
 
 
 def patch() -> None:
-    on_calling_thread = not _has_device_thread()
-
     def run(wrapped: Callable[..., Any], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            if not on_calling_thread:
-                return wrapped(*args, **kwargs)
+            # Autograd has no thread for a device that came after its first pass. And one that still wants the GIL
+            # when the interpreter ends aborts the process.
             with torch.autograd.set_multithreading_enabled(False):
                 return wrapped(*args, **kwargs)
         except SystemError:  # the engine failed, and found no exception to show for it
@@ -43,14 +40,3 @@ def patch() -> None:
         raise _set_aside.pop()
 
     private.wrap_backward(run)
-
-
-def _has_device_thread() -> bool:
-    """Autograd counts devices at the first backward pass of the process, and never again."""
-
-    def probe() -> None:
-        torch.empty((), dtype=torch.float32, device="mps", requires_grad=True).view(()).backward()
-
-    # A new thread is free of the caller's modes and autograd settings.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(probe).exception() is None

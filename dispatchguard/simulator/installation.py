@@ -8,7 +8,7 @@ import torch
 
 from dispatchguard import backend
 from dispatchguard._torch import simulator as private
-from dispatchguard.simulator import autocast, backward, frontend, kernels, ledger, op_list
+from dispatchguard.simulator import autocast, backward, frontend, kernels, op_list
 
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []  # a library's kernels go when it is collected
@@ -42,6 +42,5 @@ def install() -> None:
         autocast.register(aten, everything)
         frontend.patch()
         backward.patch()
-        ledger.reset_counters()
         _libraries.extend((aten, everything))
         backend.replace(backend.Backend("mps", kernels.KEY))

@@ -63,9 +63,3 @@ def count_job(op: str) -> None:
 def count_bytes(what: str, nbytes: int) -> None:
     with _lock:
         _bytes[what] += nbytes
-
-
-def reset_counters() -> None:
-    with _lock:
-        _jobs.clear()
-        _bytes.clear()

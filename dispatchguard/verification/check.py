@@ -47,7 +47,7 @@ def _on_host(call: Call) -> Call:
         if tensor.is_cpu and is_written(call, argument):
             hosts[id(tensor)] = tensor.clone()
     host_call = call.map_tensors(lambda _, tensor: hosts.get(id(tensor), tensor))
-    return host_call.replace(device=torch.device("cpu")) if "device" in call.op.arguments else host_call
+    return host_call.replace(device=torch.device("cpu")) if call.op.takes_device else host_call
 
 
 def _outputs(call: Call, result: Any) -> list[Any]:

@@ -162,9 +162,8 @@ def test_a_mode_sees_the_op_and_not_its_insides():
     assert seen == [(torch.ops.aten.mm.default, None), (torch.ops.aten.uniform_.default, generator)]
 
 
-@pytest.mark.parametrize("device_thread", [True, False])
 @pytest.mark.parametrize("culprit", ["mode", "hook", "kernel"])
-def test_an_error_in_backward_reaches_the_caller(culprit, device_thread):
+def test_an_error_in_backward_reaches_the_caller(culprit):
     def fail(*args):
         raise SimulatedAbort(culprit)
 
@@ -177,7 +176,7 @@ def test_an_error_in_backward_reaches_the_caller(culprit, device_thread):
         x.register_hook(fail)
     simulator.break_op("cos", torch.float32, "abort" if culprit == "kernel" else "")
     try:
-        with Mode(), torch.autograd.set_multithreading_enabled(device_thread):
+        with Mode():
             loss = x.sin().sum()
             with pytest.raises(SimulatedAbort, match=culprit):
                 loss.backward()

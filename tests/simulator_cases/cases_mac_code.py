@@ -38,11 +38,11 @@ def test_default_device():
         assert nn.Linear(2, 2)(torch.ones(2)).is_mps
 
 
-def test_backward_runs_on_a_device_thread():
+def test_backward_runs_on_the_calling_thread():
     x, seen = torch.ones(2, device="mps", requires_grad=True), []
     x.register_hook(lambda grad: seen.append((threading.get_ident(), grad.device.type)))
     x.sum().backward()
-    assert seen[0][0] != threading.get_ident() and seen[0][1] == "mps"
+    assert seen[0][0] == threading.get_ident() and seen[0][1] == "mps"
 
 
 @pytest.mark.parametrize(
