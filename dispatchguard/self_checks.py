@@ -16,7 +16,7 @@ from dispatchguard.report.recorder import log
 _COMPUTATIONS: dict[str, Callable[[str], torch.Tensor]] = {
     "empty op": lambda device: ~torch.empty(0, dtype=torch.int32, device=device),
     "reduction of nothing": lambda device: torch.ones(0, 3, dtype=torch.bool, device=device).all(0),
-    "op that may lack a kernel": lambda device: torch.linalg.eigvals(torch.eye(3, device=device) * 2),
+    "op that may lack a kernel": lambda device: torch.channel_shuffle(torch.eye(4, device=device)[None], 2),
     "float64": lambda device: torch.tensor([1.0, 2.0], dtype=torch.float64, device=device) + 2**-40,
 }
 

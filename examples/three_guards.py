@@ -13,6 +13,6 @@ try:
 except RuntimeError as error:
     print("oversize:", error)
 
-rotation = torch.tensor([[0.0, -1.0], [1.0, 0.0]], device="mps")
-print("missing kernel:", torch.linalg.eigvals(rotation))
-print("float64:", (rotation.double() + 1e-12)[0].tolist())
+odds = torch.tensor([0.5, 0.975], device="mps")
+print("missing kernel:", torch.special.ndtri(odds))
+print("float64:", (odds.double() + 1e-12)[0].item())

@@ -23,7 +23,7 @@ def test_run_keeps_arguments_and_exit_code(tmp_path, how):
 
 
 def test_run_shows_the_programs_own_error_and_the_report(tmp_path):
-    (tmp_path / "program.py").write_text("import torch\ntorch.linalg.eig(torch.eye(2, device='mps'))")
+    (tmp_path / "program.py").write_text("import torch\ntorch.special.log_ndtr(torch.eye(2, device='mps'))")
     child = run_command("run", "--simulate", "--strict", tmp_path / "program.py")
     assert child.returncode == 1
     for part in ('program.py", line 2', "GuardError", "1 intervention"):
@@ -78,7 +78,7 @@ def test_rules_lists_what_is_active(device, capsys, rule_file):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("aten.linalg_eig", "runs on the CPU [missing-kernel]"),
+        ("aten.special_log_ndtr", "runs on the CPU [missing-kernel]"),
         ("mm --dtype torch.float64", "runs on the CPU [mps-float64]"),
         ("mm", "runs on the device"),
         ("bitwise_not --dtype int32 --shape 0", "without a device job [empty]"),

@@ -27,15 +27,15 @@ def copying(monkeypatch):
     monkeypatch.setattr(trip, "is_unified", lambda device_type: False)
 
 
-def eigenvalues(device):
-    return torch.linalg.eigvals(sample(4, 4, device=device))
+def without_kernel(device):
+    return torch.special.log_ndtr(sample(4, 4, device=device))
 
 
 def test_a_missing_kernel(protect, device, no_keeper):
     with pytest.raises(NotImplementedError):
-        eigenvalues(device)
+        without_kernel(device)
     with protect() as guard:
-        assert_like_cpu(eigenvalues, device, exact=True)
+        assert_like_cpu(without_kernel, device, exact=True)
     (event,) = guard.report.events
     assert (event.rule, event.action, event.count) == ("missing-kernel", "cpu", 1)
 
@@ -76,19 +76,22 @@ def test_an_extension_op_whose_device_argument_is_no_device(protect, device):
 
 
 def test_strict_raises_and_names_the_op_and_the_rule(protect, device):
-    with protect(strict=True), pytest.raises(GuardError, match=r"aten.\w*linalg_eig.*float32\[4, 4\].*missing-kernel"):
-        eigenvalues(device)
+    with (
+        protect(strict=True),
+        pytest.raises(GuardError, match=r"aten.\w*special_log_ndtr.*float32\[4, 4\].*missing-kernel"),
+    ):
+        without_kernel(device)
 
 
-@pytest.mark.parametrize("allowed", ["missing-kernel", "aten.linalg_eig", "LINALG_EIG"])
+@pytest.mark.parametrize("allowed", ["missing-kernel", "aten.special_log_ndtr", "SPECIAL_LOG_NDTR"])
 def test_strict_permits_what_is_allowed(protect, device, allowed):
     with protect(strict=True, allow=[allowed]):
-        assert_like_cpu(lambda d: torch.linalg.eig(sample(4, 4, device=d))[0], device)
+        assert_like_cpu(lambda d: torch.special.log_ndtr(sample(4, 4, device=d)), device)
 
 
 def test_ignore_lets_the_device_fail(protect, device):
     with protect(ignore=["missing-kernel"]), pytest.raises(NotImplementedError):
-        eigenvalues(device)
+        without_kernel(device)
 
 
 def test_reject(protect, device, rule_file):

@@ -171,7 +171,7 @@ def test_stays_usable_after_its_guard_and_on_any_thread(protect, device, no_keep
         loss.backward()
         assert pool.submit(lambda: leaf.grad.tolist()).result() == (2 * expected).tolist()
     with pytest.raises(NotImplementedError):  # all else is as without the guard
-        torch.linalg.eig(sample(3, 3, device=device))
+        torch.special.log_ndtr(sample(3, 3, device=device))
 
 
 def test_the_hooks_go_when_the_last_such_tensor_has(device, no_keeper, monkeypatch):

@@ -28,8 +28,8 @@ def trusting(key):
     dispatchguard.disable()
 
 
-def eigenvalues(device):
-    return torch.linalg.eig(sample(3, 3, device=device))[0]
+def without_kernel(device):
+    return torch.special.log_ndtr(sample(3, 3, device=device))
 
 
 def enters_a_hook(function):
@@ -46,8 +46,8 @@ def test_covers_threads_that_were_there_before(hooks, device):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         with hooks() as guard:
-            pool.submit(assert_like_cpu, eigenvalues, device).result()
-    assert counts(guard) == {"linalg_eig": 1}
+            pool.submit(assert_like_cpu, without_kernel, device).result()
+    assert counts(guard) == {"special_log_ndtr": 1}
 
 
 def test_disable_restores_torch(hooks, device, key):
@@ -60,21 +60,21 @@ def test_disable_restores_torch(hooks, device, key):
         assert state() != before
     assert state() == before
     with pytest.raises(NotImplementedError):
-        eigenvalues(device)
+        without_kernel(device)
     dispatchguard.disable()
 
 
 def test_a_second_enable_replaces_the_first(hooks, device):
     with hooks(strict=True) as first, hooks() as second:
-        eigenvalues(device)
-    assert (counts(first), counts(second)) == ({}, {"linalg_eig": 1})
+        without_kernel(device)
+    assert (counts(first), counts(second)) == ({}, {"special_log_ndtr": 1})
 
 
 def test_a_failed_enable_leaves_the_first_in_place(hooks, device):
     with hooks():
         with pytest.raises(dispatchguard.RuleError):
             dispatchguard.enable(rules=["no-such-pack"])
-        assert_like_cpu(eigenvalues, device)
+        assert_like_cpu(without_kernel, device)
 
 
 def test_cpu_ops_views_and_trusted_ops_never_enter_python(trusting, device):
@@ -124,15 +124,15 @@ def test_an_op_registered_from_native_code(hooks, device):
 
 def test_a_device_kernel_that_comes_and_goes(hooks, device, key):
     def ran_on_device(matrix):
-        return matrix[0].cfloat(), matrix.cfloat()
+        return matrix.clone()
 
     with hooks() as guard:
-        eigenvalues(device)
+        without_kernel(device)
         with torch.library._scoped_library("aten", "IMPL") as library:
-            library.impl("linalg_eig", ran_on_device, key)
-            assert torch.equal(eigenvalues(device).real.cpu(), sample(3, 3)[0])
-        assert_like_cpu(eigenvalues, device)
-    assert counts(guard) == {"linalg_eig": 2}
+            library.impl("special_log_ndtr", ran_on_device, key)
+            assert torch.equal(without_kernel(device).cpu(), sample(3, 3))
+        assert_like_cpu(without_kernel, device)
+    assert counts(guard) == {"special_log_ndtr": 2}
 
 
 def test_python_kernels_are_reached_while_a_mode_is_switched_off(hooks, device):

@@ -11,6 +11,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from dispatchguard import GuardError, guard
+from dispatchguard._torch.operators import find_operator
+from dispatchguard.backend import BACKENDS
+from dispatchguard.policy.roles import Role, role_of
 
 
 class Recording(TorchDispatchMode):
@@ -84,7 +87,8 @@ def test_the_inside_of_an_explicit_composite_is_guarded(protect, device):
 
     with protect() as active:
         assert_like_cpu(compute, device)
-    assert counts(active, "empty") == {"mm": 1}
+    has_own_kernel = role_of(find_operator("aten._grouped_mm"), BACKENDS[device].dispatch_key) is Role.JOB
+    assert counts(active, "empty") == ({} if has_own_kernel else {"mm": 1})
 
 
 def test_vmap_and_forward_mode(protect, device):
@@ -146,7 +150,7 @@ def test_dynamo_is_never_imported():
         import sys
         with dispatchguard.guard():
             x = torch.ones(3, 3, device="mps")
-            torch.linalg.eigvals(x), x[:0].sum(), x.double() + 1
+            torch.special.log_ndtr(x), x[:0].sum(), x.double() + 1
         assert "torch._dynamo" not in sys.modules
     """)
     assert child.returncode == 0, child.stderr
@@ -155,8 +159,8 @@ def test_dynamo_is_never_imported():
 def test_other_modes_see_the_users_ops_and_not_the_detour(device):
     matrix = sample(3, 3, device=device)
     with Recording() as outer, guard(), Recording() as inner:
-        torch.linalg.eig(matrix)
-    assert outer.seen == inner.seen == [torch.ops.aten.linalg_eig.default]
+        torch.special.log_ndtr(matrix)
+    assert outer.seen == inner.seen == [torch.ops.aten.special_log_ndtr.default]
 
 
 def test_the_innermost_guard_wins_and_counts_once(protect, device, rule_file):

@@ -6,7 +6,7 @@ DETOUR = """
 import pytest, torch
 {marker}
 def test_detour(mps_device{fixture}):
-    torch.linalg.eig(torch.eye(2, device=mps_device))
+    torch.special.log_ndtr(torch.eye(2, device=mps_device))
 """
 UNGUARDED, STRICT = "*NotImplementedError*", "*GuardError*strict*"
 
@@ -37,7 +37,7 @@ def project(pytester, device, no_keeper):
         (["--dispatchguard=strict"], {"marker": "strict=False"}, None),
         (["--dispatchguard"], {"marker": "strict=True"}, STRICT),
         (["--dispatchguard"], {"marker": "enabled=False"}, UNGUARDED),
-        (["--dispatchguard=strict"], {"ini": "dispatchguard_allow = aten.sin aten.linalg_eig"}, None),
+        (["--dispatchguard=strict"], {"ini": "dispatchguard_allow = aten.sin aten.special_log_ndtr"}, None),
         (["--dispatchguard=strict"], {"ini": "dispatchguard_allow = aten.sin"}, STRICT),
         (["--dispatchguard=strict"], {"marker": "allow=['missing-kernel']"}, None),
         (["--dispatchguard"], {"ini": "dispatchguard_ignore = missing-kernel"}, UNGUARDED),
@@ -58,7 +58,7 @@ def test_the_flag_wins_over_the_environment(project, monkeypatch):
 
 
 def test_rule_files_are_relative_to_the_ini_file(project, pytester, monkeypatch):
-    pytester.makefile(".toml", mine='[[rule]]\nid="no"\nops=["linalg_eig"]\naction="reject"\nreason="Never."')
+    pytester.makefile(".toml", mine='[[rule]]\nid="no"\nops=["special_log_ndtr"]\naction="reject"\nreason="Never."')
     monkeypatch.chdir(pytester.mkdir("elsewhere"))
     project("--dispatchguard", ini="dispatchguard_rules = mine.toml").stdout.fnmatch_lines(["*rule no: Never.*"])
 

@@ -21,7 +21,7 @@ def refusing(ledger, op, dtype):
 
 
 @pytest.fixture
-def extension(device):
+def extension(device, no_keeper):
     """Defines `op(Tensor(a!) x)` or the like, with a kernel for the device that the test supplies."""
     from dispatchguard.backend import BACKENDS
 

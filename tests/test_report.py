@@ -19,18 +19,18 @@ def test_counts_by_op_rule_and_line(protect, device):
     matrix = sample(3, 3, device=device)
     with protect() as guard:
         for _ in range(3):
-            torch.linalg.eig(matrix)
-        torch.linalg.eig(matrix)
+            torch.special.log_ndtr(matrix)
+        torch.special.log_ndtr(matrix)
         lines = here(-2), here(-1)
-    moved = matrix.nbytes + sum(result.nbytes for result in torch.linalg.eig(matrix.cpu()))
+    moved = matrix.nbytes + matrix.nbytes
     assert [(e.op, e.rule, e.action, e.count, e.location, e.bytes_moved) for e in guard.report.events] == [
-        ("aten.linalg_eig.default", "missing-kernel", "cpu", 3, lines[0], 3 * moved),
-        ("aten.linalg_eig.default", "missing-kernel", "cpu", 1, lines[1], moved),
+        ("aten.special_log_ndtr.default", "missing-kernel", "cpu", 3, lines[0], 3 * moved),
+        ("aten.special_log_ndtr.default", "missing-kernel", "cpu", 1, lines[1], moved),
     ]
     document = json.loads(json.dumps(guard.report.to_dict()))
     assert document.keys() == {"version", "events"}
     assert (document["version"], document["events"][0]["count"], document["events"][0]["file"]) == (1, 3, __file__)
-    for text in (*lines, "aten.linalg_eig.default", "no kernel"):
+    for text in (*lines, "aten.special_log_ndtr.default", "no kernel"):
         assert text in str(guard.report)
 
 
@@ -45,11 +45,11 @@ def test_the_line_is_the_users_inside_modules_and_in_backward(protect, device, r
 def test_the_first_detour_of_each_op_is_logged_once(protect, device, caplog):
     matrix = sample(3, 3, device=device)
     with protect(), caplog.at_level(logging.INFO, "dispatchguard"):
-        torch.linalg.eig(matrix), matrix[:0].sum()
-        torch.linalg.eig(matrix)
+        torch.special.log_ndtr(matrix), matrix[:0].sum()
+        torch.special.log_ndtr(matrix)
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
-    assert "aten.linalg_eig.default" in record.message
+    assert "aten.special_log_ndtr.default" in record.message
 
 
 def test_generated_lines_cannot_grow_it_without_end(monkeypatch):

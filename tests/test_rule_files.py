@@ -116,7 +116,7 @@ def test_an_edited_file_is_read_again(tmp_path, device):
         assert counts(active) == {op: 1}
 
 
-def test_a_namespace_is_checked_when_it_loads(protect, device, rule_file):
+def test_a_namespace_is_checked_when_it_loads(protect, device, no_keeper, rule_file):
     good = rule_file('ops = ["late_library.twice"]', 'action = "reject"', id="good")
     bad = rule_file('ops = ["late_library.twise"]', 'action = "cpu"', id="bad")
     for pack, expected in ((good, "rule good"), (bad, "did you mean 'late_library.twice'")):

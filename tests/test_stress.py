@@ -30,7 +30,7 @@ def test_eight_threads_entering_leaving_enabling_and_disabling():
                     dispatchguard.enable() if (step + number) % 2 else dispatchguard.disable()
                 with dispatchguard.guard() as guard:
                     for _ in range(5):
-                        assert torch.linalg.eig(matrix)[0].tolist() == [2, 2, 2]
+                        assert torch.special.log_ndtr(matrix).tolist() == torch.special.log_ndtr(host).tolist()
                     if number == 7:
                         assert (matrix.double() + 2**-40).sum().item() == (host.double() + 2**-40).sum().item()
                 assert guard.report.events[0].count == 5

@@ -37,7 +37,7 @@ def _copy(call: Call) -> Tensor:
 
 
 def _copy_in_pieces(target: Tensor, source: Tensor) -> None:
-    widest = max(target, source, key=span)
+    widest = max(target, source, key=lambda tensor: span(tensor.shape, tensor.stride()))
     if fitting(1, span(widest.shape, widest.stride())):
         target.copy_(source)
         return

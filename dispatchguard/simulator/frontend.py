@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ def patch() -> None:
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
         manual_seed_all=torch.mps.manual_seed,
     )
+    if hasattr(torch.mps, "current_stream"):  # from torch 2.16, events ask for it
+        vars(torch.mps).update(current_stream=lambda: SimpleNamespace(stream_id=0, synchronize=torch.mps.synchronize))
     torch.Tensor.is_mps = property(_is_mps)  # type: ignore[assignment]
     _divert("Generator", generator.new_generator, default_device="cpu")
     _divert("Event", events.Event, default_device="mps")
@@ -54,7 +57,7 @@ def _bind_device_functions() -> None:
         stop_trace=nothing,
         acquire_event=events.acquire,
         release_event=events.BY_NUMBER.pop,
-        record_event=lambda number: events.BY_NUMBER[number].record(),
+        record_event=lambda number, *stream: events.BY_NUMBER[number].record(),
         wait_for_event=nothing,
         synchronize_event=nothing,
         query_event=lambda number: True,
