@@ -53,7 +53,7 @@ def test_an_install(tmp_path, source, requirement):
 
     elsewhere.mkdir()
     (elsewhere / "test_it.py").write_text(
-        "import torch\ndef test(mps_device, dispatch_guard):\n    torch.special.log_ndtr(torch.eye(2, device=mps_device))"
+        "import torch\ndef test(mps_device, dispatch_guard):\n    torch.ones(0, device=mps_device).sum()"
     )
     assert "1 of 1 guarded tests" in succeeds(python, "-m", "pytest", cwd=elsewhere)
     listing = succeeds(environment / "bin" / "dispatchguard", "rules", "--rules", "mps-no-bfloat16", cwd=elsewhere)

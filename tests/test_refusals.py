@@ -52,6 +52,12 @@ def test_complex_index_put(protect, device, ledger):
     assert "function state" in event.reason
 
 
+def test_an_in_place_op_with_a_scalar_overload(protect, device, ledger):
+    with refusing(ledger, "div", torch.half), protect(ignore=["mps-trusted-elementwise"]) as guard:
+        assert_like_cpu(lambda d: torch.ops.aten.div_.Scalar(sample(3, dtype=torch.half, device=d), 2), device)
+    assert counts(guard, "cpu") == {"div_": 1}
+
+
 def test_is_remembered_for_that_dtype_alone(protect, device, extension):
     attempts = []
 

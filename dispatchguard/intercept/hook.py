@@ -8,14 +8,12 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from dispatchguard._torch.hooks import KERNEL_WAS_REMOVED, kernel_for
 from dispatchguard._torch.modes import KeySet, key_set, mode_depth, modes_lifted, never_compiled
 from dispatchguard._torch.operators import EXPLICIT, find_operator
 from dispatchguard.intercept.engine import thread
 from dispatchguard.intercept.route import Route
-from dispatchguard.policy.call import Call, with_wrapped_numbers
+from dispatchguard.policy.call import NUMBERS, Call, with_wrapped_numbers
 from dispatchguard.policy.roles import Role
 from dispatchguard.policy.screen import element_limit
 
@@ -50,7 +48,7 @@ class Hook:
         if not count & _TIDY_EVERY:
             self.table.tidy()
         try:
-            if self._takes_numbers and (type(args[0]) is not Tensor or type(args[1]) is not Tensor):
+            if self._takes_numbers and (type(args[1]) in NUMBERS or type(args[0]) in NUMBERS):
                 return self._kernel(*with_wrapped_numbers(self._op, args), **kwargs)
             return self._kernel(*args, **kwargs) if kwargs else self._kernel(*args)
         except Exception as error:

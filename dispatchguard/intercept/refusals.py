@@ -12,6 +12,8 @@ from dispatchguard.errors import GuardError
 from dispatchguard.intercept.route import Route
 from dispatchguard.policy.call import Call
 from dispatchguard.policy.decide import Verdict, involves_device
+from dispatchguard.policy.insides import has_known_insides
+from dispatchguard.policy.names import keys_of
 from dispatchguard.policy.policy import Policy
 from dispatchguard.policy.roles import Role
 from dispatchguard.policy.screen import clears_nothing
@@ -56,7 +58,8 @@ def may_have_written(route: Route, call: Call, error: Exception) -> bool:
     # a list op and an extension's op may each have got part of the way.
     base_name = call.op.packet.rpartition(".")[2].strip("_")
     inner_op = re.search(r"'aten::_*(\w+)", str(error))
-    is_one_kernel = call.op.namespace == "aten" and route.plan.role is not Role.COMPOSITE
+    is_bundle = route.plan.role is Role.COMPOSITE and not has_known_insides(*keys_of(call.op.qualified_name))
+    is_one_kernel = call.op.namespace == "aten" and not is_bundle
     return not is_one_kernel or call.op.writes_lists or bool(inner_op and not inner_op[1].startswith(base_name))
 
 

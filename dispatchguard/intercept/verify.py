@@ -127,9 +127,7 @@ class VerifyingEngine(Engine):
         try:
             result = site.native(call)
         except Exception as error:
-            result = self.rescue(route, call, site, error)
-            self._note(call, "refuses", str(error).partition("\n")[0])
-            return result
+            return self.rescue(route, call, site, error)
         with unguarded():
             if (problem := check.difference(result)) is None:
                 route.cleared += 1
@@ -145,6 +143,12 @@ class VerifyingEngine(Engine):
         if call.op.packet.startswith("aten._foreach_"):  # it will run member by member, which leaves no event
             self.recorder.record(call.op.name, VERIFY, "decompose", verdict.detail)
         return self._apply(route, call, site, verdict)
+
+    def rescue(self, route: Route, call: Call, site: Site, error: Exception) -> Any:
+        result = super().rescue(route, call, site, error)
+        if is_checkable(route.plan):
+            self._note(call, "refuses", str(error).partition("\n")[0])
+        return result
 
     def _note(self, call: Call, kind: str, detail: str = "") -> None:
         with NoTorchFunction():

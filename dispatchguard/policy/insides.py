@@ -5,7 +5,7 @@ from __future__ import annotations
 from dispatchguard._torch.operators import Operator, find_operator
 from dispatchguard.policy.model import Rule, Test
 from dispatchguard.policy.policy import Policy
-from dispatchguard.policy.roles import Role
+from dispatchguard.policy.roles import TRANSFERS, Role
 
 
 def _each(names: str, inner: str) -> dict[str, tuple[str, ...]]:
@@ -27,13 +27,13 @@ _INSIDES = {
     **_each("softmax", "_softmax _to_copy"),
     **_each("_safe_softmax", "_softmax _to_copy isneginf all.dim fill_.Scalar where.self_out"),
     **_each("layer_norm", "native_layer_norm"),
-    **{f"aten.{name}.Scalar": (f"aten.{name}.Tensor",) for name in ("add", "sub", "mul", "div")},
+    **{f"aten.{name}.Scalar": (f"aten.{name}.Tensor",) for name in "add sub mul div add_ sub_ mul_ div_".split()},
 }
 
 
 def _inner_ops(op: Operator) -> list[Operator] | None:
     names = _INSIDES.get(op.name, _INSIDES.get(op.packet))
-    return None if names is None or op.written else list(map(find_operator, names))
+    return None if names is None or any(argument.is_out for argument in op.written) else list(map(find_operator, names))
 
 
 def rules_inside(policy: Policy, op: Operator) -> list[Rule] | None:
@@ -41,6 +41,11 @@ def rules_inside(policy: Policy, op: Operator) -> list[Rule] | None:
     if policy.plan(op).role not in (Role.COMPOSITE, Role.DECOMPOSED) or (inner := _inner_ops(op)) is None:
         return None
     return [rule for each in inner for rule, _ in policy.plan(each).rules]
+
+
+def only_copies(op: Operator) -> bool:
+    inner = _inner_ops(op)
+    return inner is not None and all(each.packet in TRANSFERS for each in inner)
 
 
 def has_rules_of_its_own(policy: Policy, op: Operator) -> bool:

@@ -14,7 +14,7 @@ import torch
 
 from dispatchguard._torch.operators import Operator
 from dispatchguard.policy.call import Call
-from dispatchguard.policy.insides import rules_inside
+from dispatchguard.policy.insides import only_copies, rules_inside
 from dispatchguard.policy.policy import Plan, Policy
 from dispatchguard.policy.predicates import Predicate
 from dispatchguard.policy.roles import Role
@@ -61,7 +61,7 @@ def screen_for(policy: Policy, plan: Plan, trusted: bool = False) -> Screen:
     if plan.role is Role.MISSING:
         return clears_nothing
     bounds = Bounds() if trusted else _bounds(policy)
-    if plan.role in (Role.TRANSFER, Role.ALLOCATION):
+    if plan.role in (Role.TRANSFER, Role.ALLOCATION) or (plan.role is not Role.JOB and only_copies(op)):
         bounds.fewest = 0
     checks: list[tuple[Sign | None, Predicate]] = []
     result_elements = UNLIMITED
