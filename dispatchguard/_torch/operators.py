@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ _DisableTorchFunction = private("_C.DisableTorchFunction")
 IMPLICIT = "CompositeImplicitAutograd"
 EXPLICIT = "CompositeExplicitAutograd"
 STRUCTURED = "CompositeExplicitAutogradNonFunctional"
+_COMPOSITE_KEYS = {key: getattr(torch.DispatchKey, key) for key in (IMPLICIT, EXPLICIT, STRUCTURED)}
 
 # (qualified name, dispatch key) of each hook that stands where torch has no kernel; the table alone would lie.
 hooks_without_kernel: set[tuple[str, str]] = set()
@@ -83,8 +85,10 @@ class Operator:
     def has_kernel(self, dispatch_key: str) -> bool:
         return has_kernel(self.qualified_name, dispatch_key)
 
-    def run_kernel(self, dispatch_key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.overload._op_dk(getattr(torch.DispatchKey, dispatch_key), *args, **kwargs)
+    def composite_kernel(self, implicit: bool) -> Callable[..., Any]:
+        """The kernel that calls other ops, whatever the backend has of its own."""
+        key = IMPLICIT if implicit else EXPLICIT if self.has_kernel(EXPLICIT) else STRUCTURED
+        return partial(self.overload._op_dk, _COMPOSITE_KEYS[key])
 
     def siblings(self) -> list[Operator]:
         """Every overload of this op that the dispatcher knows, this one included."""

@@ -179,10 +179,7 @@ class Engine:
                 thread.moving_bytes = True
                 outcome = _on_host(route, call, site, verdict, trip)
                 thread.moving_bytes = False
-            if not isinstance(outcome, partial):
-                return outcome
-            with site.guarding():
-                return outcome()
+            return site.guarded(outcome) if isinstance(outcome, partial) else outcome
         finally:
             thread.applying, thread.moving_bytes = applying, False
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 from dispatchguard._torch.hooks import KERNEL_WAS_REMOVED, kernel_for
 from dispatchguard._torch.modes import KeySet, key_set, mode_depth, modes_lifted, never_compiled
-from dispatchguard._torch.operators import EXPLICIT, find_operator
+from dispatchguard._torch.operators import find_operator
 from dispatchguard.intercept.engine import thread
 from dispatchguard.intercept.route import Route
 from dispatchguard.policy.call import NUMBERS, Call, with_wrapped_numbers
@@ -101,7 +100,7 @@ class Hook:
         return self._run_afresh(call)
 
     def opened(self, call: Call) -> Any:
-        return call.op.run_kernel(EXPLICIT, with_wrapped_numbers(call.op, call.args), call.kwargs)
+        return call.op.composite_kernel(implicit=False)(*with_wrapped_numbers(call.op, call.args), **call.kwargs)
 
-    def guarding(self) -> AbstractContextManager[None]:
-        return nullcontext()  # hooks see inner calls anyway
+    def guarded(self, work: Callable[[], Any]) -> Any:
+        return work()  # hooks see inner calls anyway

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from dispatchguard._torch import modes
 from dispatchguard._torch.modes import mode_depth, never_compiled, pop_mode, push_mode, set_key_excluded
-from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, Operator, OpOverload, operator_of
+from dispatchguard._torch.operators import Operator, OpOverload, operator_of
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.policy.call import Call, with_wrapped_numbers
-from dispatchguard.policy.decide import involves_device
 from dispatchguard.policy.roles import Role
 from dispatchguard.policy.screen import speaks_for_insides
 
@@ -93,33 +92,28 @@ class GuardMode(modes.QuietMode):
 
     def native(self, call: Call) -> Any:
         role = self.engine.route(call.op).plan.role
-        if role in (Role.COMPOSITE, Role.DECOMPOSED) and self._runs_composite_kernel(call):
-            return self.opened(call, IMPLICIT if role is Role.DECOMPOSED else None)
-        if role is not Role.DECOMPOSED and not call.op.writes_lists:
+        decomposes = role is Role.DECOMPOSED
+        if (decomposes or role is Role.COMPOSITE) and _needs_opening(call):
+            return self.opened(call, decomposes)
+        if not decomposes and not call.op.writes_lists:
             return call.run()
-        with modes.keys_allowed(_keys_inside(call, role is Role.DECOMPOSED)):
+        with modes.keys_allowed(_keys_inside(call, decomposes)):
             return call.run()
 
-    def _runs_composite_kernel(self, call: Call) -> bool:
-        for _, tensor in call.tensors:
-            if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-                return False  # such tensors have kernels of their own
-        return involves_device(self.engine.policy, call)
+    def opened(self, call: Call, decomposes: bool = False) -> Any:
+        keys, kernel = _keys_inside(call, decomposes), call.op.composite_kernel(decomposes)
+        args = with_wrapped_numbers(call.op, call.args)
+        if keys is modes.NO_KEYS:
+            return self.guarded(partial(kernel, *args, **call.kwargs))
+        with modes.keys_allowed(keys):
+            return self.guarded(partial(kernel, *args, **call.kwargs), keys)
 
-    def opened(self, call: Call, key: str | None = None) -> Any:
-        op = call.op
-        keys = _keys_inside(call, key == IMPLICIT)
-        with modes.keys_allowed(keys), self.guarding(keys):
-            key = key or (EXPLICIT if op.has_kernel(EXPLICIT) else STRUCTURED)
-            return op.run_kernel(key, with_wrapped_numbers(op, call.args), call.kwargs)
-
-    @contextmanager
-    def guarding(self, keys: Any = modes.NO_KEYS) -> Iterator[None]:
+    def guarded(self, work: Callable[[], Any], keys: Any = modes.NO_KEYS) -> Any:
         outer, depth = _thread.enclosing_keys, mode_depth()
         try:
             _thread.enclosing_keys = keys
             push_mode(self)
-            yield
+            return work()
         finally:
             _thread.enclosing_keys = outer
             if mode_depth() > depth:
@@ -130,14 +124,22 @@ class GuardMode(modes.QuietMode):
         import wrapt
 
         def guarded(function: Callable[..., Any], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            with self.guarding(None):
-                return function(*args, **kwargs)
+            return self.guarded(partial(function, *args, **kwargs), None)
 
         def wrap(value: Any) -> Any:
             is_function = callable(value) and not isinstance(value, OpOverload | modes.HigherOrderOperator | type)
             return wrapt.FunctionWrapper(value, guarded) if is_function else value
 
         return func(*(args if mode_depth() else map(wrap, args)), **kwargs)
+
+
+def _needs_opening(call: Call) -> bool:
+    may_use_device = call.op.takes_device
+    for _, tensor in call.tensors:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+            return False  # such tensors have kernels of their own
+        may_use_device = may_use_device or not tensor.is_cpu
+    return may_use_device
 
 
 def _lazy_bits_for(op: Operator, role: Role) -> tuple[Any, ...]:
@@ -168,5 +170,6 @@ def _keys_inside(call: Call, decomposes: bool) -> Any:
         # A list op leaves it to the ops inside to bump its members' versions.
         return modes.VERSION_COUNTING if op.writes_lists else modes.NO_KEYS
     # Only under inference_mode, or inside another op, does such an op arrive whole.
-    keys = _thread.enclosing_keys
+    if (keys := _thread.enclosing_keys) is modes.NO_KEYS:
+        return keys
     return (modes.allowed_by_caller(_RESTORABLE) if keys is None else keys) - modes.keys_with_kernels(op)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from dispatchguard.policy.call import Call
@@ -33,5 +32,5 @@ class Site(Protocol):
     def opened(self, call: Call) -> Any:
         """Runs the op's composite kernel, with the ops inside it guarded."""
 
-    def guarding(self) -> AbstractContextManager[Any]:
-        """A context in which the ops that a remedy issues are guarded in turn."""
+    def guarded(self, work: Callable[[], Any]) -> Any:
+        """Runs a remedy, with the ops that it issues guarded in turn."""

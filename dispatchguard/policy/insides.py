@@ -12,7 +12,8 @@ def _each(names: str, inner: str) -> dict[str, tuple[str, ...]]:
     return dict.fromkeys((f"aten.{name}" for name in names.split()), tuple(f"aten.{name}" for name in inner.split()))
 
 
-# By op or overload. The jobs inside see the outer op's operands or result and no other tensor, and none is missing.
+# By op or overload. The jobs inside see the outer op's operands or result and no other tensor.
+# Should one of them be missing, the refusal sends the outer op to the CPU.
 _INSIDES = {
     **_each("empty_like new_empty new_empty_strided chunk narrow.default", ""),
     **_each("zeros zeros_like new_zeros", "zero_ fill_.Scalar"),
@@ -26,6 +27,9 @@ _INSIDES = {
     **_each("item is_nonzero", "_local_scalar_dense"),
     **_each("softmax", "_softmax _to_copy"),
     **_each("_safe_softmax", "_softmax _to_copy isneginf all.dim fill_.Scalar where.self_out"),
+    **_each("dropout", "native_dropout bernoulli_.float div_.Tensor mul.Tensor"),
+    **_each("convolution", "_mps_convolution _mps_convolution_transpose"),
+    **_each("convolution_backward", "mps_convolution_backward mps_convolution_transpose_backward"),
     **_each("layer_norm", "native_layer_norm"),
     **{f"aten.{name}.Scalar": (f"aten.{name}.Tensor",) for name in "add sub mul div add_ sub_ mul_ div_".split()},
 }
