@@ -1,4 +1,3 @@
-import gc
 import os
 from contextlib import contextmanager
 
@@ -56,8 +55,11 @@ def hooks(device):
 
 @pytest.fixture
 def no_keeper(device):
-    """Frees the float64 tensors of earlier tests, whose hooks would still be in."""
-    gc.collect()
+    """Takes out the hooks for earlier tests' float64 tensors, which a cache or a traceback may still hold."""
+    from dispatchguard.intercept.kernels import all_tables
+
+    for table in all_tables():
+        table.keepers = {}
     dispatchguard.disable()
 
 

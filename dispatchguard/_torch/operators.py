@@ -15,6 +15,7 @@ all_operator_names = private("_C._dispatch_get_all_op_names")
 names_with_kernel = private("_C._dispatch_get_registrations_for_dispatch_key")
 is_dispatched = private("_C._dispatch_has_kernel")  # TorchScript adds overloads of its own, such as add.int
 _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
+_find_schema = private("_C._dispatch_find_schema_or_throw")
 _call_boxed = private("_C._dispatch_call_boxed")
 _takes_numbers = private("_C._should_allow_numbers_as_tensors")
 _DisableTorchDispatch = private("_C._DisableTorchDispatch")
@@ -31,6 +32,16 @@ hooks_without_kernel: set[tuple[str, str]] = set()
 
 def has_kernel(qualified_name: str, dispatch_key: str) -> bool:
     return _has_kernel(qualified_name, dispatch_key) and (qualified_name, dispatch_key) not in hooks_without_kernel
+
+
+def is_defined(qualified_name: str) -> bool:
+    """A kernel keeps its op's name in the table after the library that defined the op has gone."""
+    name, _, overload = qualified_name.partition(".")
+    try:
+        _find_schema(name, overload)
+    except RuntimeError:
+        return False
+    return True
 
 
 class Argument(NamedTuple):

@@ -37,8 +37,9 @@ class Keeper(Engine):
     def has_charges(self) -> bool:
         return bool(self._storages)
 
-    def is_idle(self) -> bool:
-        return not self.has_charges() and time.monotonic() - self._last_charge > _LINGER_SECONDS
+    def is_idle(self, earlier_removals: int) -> bool:
+        """Waits twice as long each time, since hooks that are taken out are never freed."""
+        return not self.has_charges() and time.monotonic() - self._last_charge > _LINGER_SECONDS * 2**earlier_removals
 
     def claims(self, call: Call) -> bool:
         """Every other call is torch's own affair, apart from those that a remedy issues."""

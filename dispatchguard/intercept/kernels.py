@@ -32,6 +32,7 @@ class HookTable:
         self._hooks: dict[str, tuple[Hook, Registration]] = {}
         self._patches = Patches(self)
         self._is_waiting = False
+        self._removals = 0
 
     @property
     def engines(self) -> list[Engine]:
@@ -71,9 +72,10 @@ class HookTable:
 
     def tidy(self) -> None:
         """Takes out the hooks of keepers that have long had nothing to keep."""
-        if any(keeper.is_idle() for keeper in self.keepers.values()):
+        if any(keeper.is_idle(self._removals) for keeper in self.keepers.values()):
             with _lock:
-                self.keepers = {policy: keeper for policy, keeper in self.keepers.items() if not keeper.is_idle()}
+                self.keepers = {policy: k for policy, k in self.keepers.items() if not k.is_idle(self._removals)}
+                self._removals += 1
                 self._synchronise()
 
     @contextmanager

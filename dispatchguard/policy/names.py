@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from dispatchguard._torch.operators import Operator, all_operator_names, find_operator
+from dispatchguard._torch.operators import Operator, all_operator_names, find_operator, is_defined
 from dispatchguard.errors import RuleError
 
 
@@ -54,7 +54,7 @@ class Catalogue:
     def __init__(self) -> None:
         self._names: dict[str, list[str]] = {}
         for name in all_operator_names():
-            for key in keys_of(name):
+            for key in keys_of(name) if name.startswith("aten::") or is_defined(name) else ():
                 self._names.setdefault(key, []).append(name)
         self.namespaces = {key.partition(".")[0] for key in self._names}
 
