@@ -38,14 +38,14 @@ def race(benchmark):
     The last one is the subject, which pytest-benchmark's own table shows.
     """
 
-    def run(contenders, rounds=20):
+    def run(contenders, rounds=20, tries=1):
         pairs = {name: each if isinstance(each, tuple) else (nullcontext, each) for name, each in contenders.items()}
         best = dict.fromkeys(pairs, float("inf"))
         for _ in range(rounds):
             for name, (context, function) in pairs.items():
                 with context():
                     function()  # warms what entering the context has reset
-                    best[name] = min(best[name], _seconds(function))
+                    best[name] = min(best[name], *(_seconds(function) for _ in range(tries)))
         context, function = list(pairs.values())[-1]
         with context():
             benchmark.pedantic(_seconds, (function,), rounds=3, warmup_rounds=1)

@@ -15,29 +15,34 @@ from pathlib import Path
 HERE = Path(__file__).parent
 RESULTS, DOCS = HERE / "results", HERE.parent / "docs"
 CHARTED = ("guard()", "enable()", "enable(), arithmetic trusted")
+VARIABLES = {
+    "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # the peer for CPU detours; torch reads it once, as it loads
+    # glibc then keeps freed buffers, as a GPU's allocator does. Else page faults decide a race, and at random.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
 
 
 def measure(arguments):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "run.json"
         command = [sys.executable, "-m", "pytest", "-q", HERE, f"--benchmark-json={output}", *arguments]
-        # The fallback is the peer for CPU detours, and torch reads this variable once, as it loads.
-        status = subprocess.run(command, env=os.environ | {"PYTORCH_ENABLE_MPS_FALLBACK": "1"}).returncode
+        status = subprocess.run(command, env=os.environ | VARIABLES).returncode
         run = json.loads(output.read_text())
     device, hardware = run["machine_info"]["dispatchguard"]
     path = RESULTS / f"{device}.json"
-    tables = json.loads(path.read_text())["tables"] if path.exists() else {}
-    fresh = {}
+    # A run of some of the benchmarks keeps the other figures.
+    tables = json.loads(path.read_text())["tables"] if arguments and path.exists() else {}
     for benchmark in run["benchmarks"]:
         for table, row, column, value in benchmark["extra_info"].get("figures", ()):
-            fresh.setdefault(table, {}).setdefault(row, {})[column] = float(f"{value:.3g}")
+            tables.setdefault(table, {}).setdefault(row, {})[column] = float(f"{value:.3g}")
     RESULTS.mkdir(exist_ok=True)
-    path.write_text(json.dumps({"hardware": hardware, "tables": tables | fresh}, indent=1) + "\n")
+    path.write_text(json.dumps({"hardware": hardware, "tables": tables}, indent=1) + "\n")
     return status
 
 
 def _number(value):
-    return "" if value is None else f"{value:.0f}" if abs(value) >= 20 else f"{round(value, 2) + 0:.2f}"
+    return "" if value is None else f"{value:.0f}" if abs(value) >= 10 else f"{round(value, 2) + 0:.2f}"
 
 
 def markdown_table(results, table):

@@ -49,7 +49,9 @@ def test_rewrite_beside_export(race, figure, layers):
             return super().forward(tokens).bfloat16().argmax(-1)
 
     export = partial(torch.export.export, Sampler(gpt2(layers, n_embd=48)), (real_models.tokens("cpu"),))
-    times = race({"export": export, "rewrite": partial(dispatchguard.rewrite, export(), "executorch-metal")}, rounds=2)
+    times = race(
+        {"export": export, "rewrite": partial(dispatchguard.rewrite, export(), target="executorch-metal")}, rounds=2
+    )
     row = f"`rewrite` of a {layers}-layer GPT-2 with a sampler, beside exporting it"
     figure("export", row, "time / peer", times["rewrite"] / times["export"])
 

@@ -15,6 +15,7 @@ from dispatchguard import simulator
 
 SIZES = {"64 B": 64, "1 MB": 1 << 20, "16 MB": 16 << 20}
 WITHOUT_KERNELS = {
+    "_add_relu": lambda x, y: torch._add_relu(x, y),
     "heaviside": lambda x, y: torch.heaviside(x, y),
     "heaviside_": lambda x, y: x.heaviside_(y),
     "frexp": lambda x, y: torch.frexp(x),
@@ -27,14 +28,18 @@ WITHOUT_KERNELS = {
 def test_detour_beside_the_fallback(race, figure, device, op, size):
     if device != "mps" or simulator.is_installed() or os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") != "1":
         pytest.skip("needs an mps device with PYTORCH_ENABLE_MPS_FALLBACK=1")
-    x, y = (torch.randn(SIZES[size] // 4).to(device) for _ in range(2))
-    work = repeated(lambda: WITHOUT_KERNELS[op](x, y), 100 if size == "64 B" else 2)
-    block, process = dispatchguard.guard(), dispatchguard.guard()
+
+    def work(place):
+        x, y = (torch.randn(SIZES[size] // 4).to(place) for _ in range(2))
+        return repeated(lambda: WITHOUT_KERNELS[op](x, y), 100 if size == "64 B" else 2)
+
+    block, process, on_device = dispatchguard.guard(), dispatchguard.guard(), work(device)
     contexts = {"fallback": nullcontext, "guard()": lambda: block, "enable()": partial(enabled, process)}
-    times = race({name: (context, work) for name, context in contexts.items()})
+    contenders = {"plain CPU": work("cpu")} | {name: (context, on_device) for name, context in contexts.items()}
+    times = race(contenders, rounds=3, tries=10)  # the heap takes several tries to settle
     if not block.report.events:
         pytest.skip("this torch has a kernel for the op")
-    for name in ("guard()", "enable()"):
+    for name in ("guard()", "enable()", "plain CPU"):
         figure("detour", f"{op}, {size}", name, times["fallback"] / times[name])
 
 

@@ -12,20 +12,10 @@ from test_overhead import EmptyMode
 import dispatchguard
 from dispatchguard import simulator
 
-# Timed from inside, since a difference of two imports of torch would drown in their noise.
-TIMED = """
-import os, time
-began = time.perf_counter()
-import torch
-imported = time.perf_counter()
-{}
-print(imported - began, time.perf_counter() - imported)
-"""
-AS_AT_IMPORT = "from dispatchguard.guards import guard, process; process.set(guard(), device_is_unused=True)"
+TIMED = "import time; began = time.perf_counter(); import torch; {}; print(time.perf_counter() - began)"
 STARTS = {
-    "`DISPATCHGUARD=1`": AS_AT_IMPORT,
-    "the same, up to the first `mps` tensor": f"{AS_AT_IMPORT}; torch.empty(1, device='mps')",
-    "`simulator.install()`": "from dispatchguard import simulator; simulator.install()",
+    "`DISPATCHGUARD=1`": "pass",
+    "the same, up to the first `mps` tensor": "torch.empty(1, device='mps')",
 }
 
 
@@ -46,16 +36,30 @@ def test_entering_a_guard(race, figure, options):
     figure("start-up", "making, entering and leaving `guard()`", "time / peer", times["guard"] / times["empty"])
 
 
-@pytest.mark.parametrize("name", STARTS)
-def test_on_top_of_importing_torch(benchmark, figure, device, name):
-    code, variables = TIMED.format(STARTS[name]), {"STANDIN_MPS": ""} if "simulator" in name else {}
-    if device != "mps" or (sys.platform == "darwin" if variables else simulator.is_installed()):
-        pytest.skip("this machine's device does not suit")
+def added_to_import(benchmark, figure, name, peer, subject):
+    """Each is code and its variables. They are timed from inside, which leaves out Python's own start and end."""
     runs = []
-    benchmark.pedantic(lambda: runs.append(tuple(map(float, python("-c", code, **variables).split()))), rounds=7)
-    torch_alone, ours = map(min, zip(*runs, strict=True))
-    figure("start-up", name, "ms", ours * 1e3)
-    figure("start-up", name, "time / peer", ours / torch_alone)
+
+    def both():
+        runs.append([float(python("-c", TIMED.format(code), **variables)) for code, variables in (peer, subject)])
+
+    benchmark.pedantic(both, rounds=10)
+    without, with_ours = map(min, zip(*runs, strict=True))
+    figure("start-up", f"{name}, added", "ms", (with_ours - without) * 1e3)
+    figure("start-up", f"{name}, added", "time / peer", with_ours / without - 1)
+
+
+@pytest.mark.parametrize("name", STARTS)
+def test_the_variable(benchmark, figure, device, name):
+    if device != "mps" or simulator.is_installed():
+        pytest.skip("needs an mps device from the start")
+    added_to_import(benchmark, figure, name, (STARTS[name], {}), (STARTS[name], {"DISPATCHGUARD": "1"}))
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has the real device")
+def test_installing_the_simulator(benchmark, figure):
+    install, bare = "from dispatchguard import simulator; simulator.install()", {"STANDIN_MPS": ""}
+    added_to_import(benchmark, figure, "`simulator.install()`", ("pass", bare), (install, bare))
 
 
 @pytest.mark.parametrize("command", ["--help", "run", "rules", "explain", "doctor", "audit", "probe"])

@@ -1,5 +1,6 @@
 """Starts the guard when DISPATCHGUARD asks for it. Torch calls `start` near the end of every `import torch`."""
 
+import gc
 import os
 import sys
 
@@ -21,9 +22,20 @@ def start(*_: object) -> None:
         is_early = "torch" not in sys.modules or getattr(sys.modules["torch"].__spec__, "_initializing", False)
         import torch  # noqa: F401 - first, or torch would call back into modules that are half imported
 
-        from dispatchguard.guards import guard, process
-
-        process.set(guard(), device_is_unused=is_early)
+        _guard_process(is_early)
     except GuardError as error:
         # Torch would bury any other exception under advice on switching its extensions off.
         raise SystemExit(f"dispatchguard: {error}") from None
+
+
+def _guard_process(device_is_unused: bool) -> None:
+    # Nothing made here is garbage, and one full collection over torch's heap would double the time that this takes.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from dispatchguard.guards import guard, process
+
+        process.set(guard(), device_is_unused)
+    finally:
+        if was_collecting:
+            gc.enable()

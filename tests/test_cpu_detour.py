@@ -197,6 +197,13 @@ def test_unified_memory_needs_no_copies(routing, device, ledger):
     assert torch.equal(result.cpu(), sample(512, 512) + 1 + 1)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_kernel_that_uses_its_result_as_scratch_space(routing, device, side):
+    with routing("aten.mse_loss", "aten.huber_loss"):
+        for loss in [F.mse_loss, F.huber_loss] * 3:
+            assert_like_cpu(lambda d, loss=loss: loss(*sample(2, side, side, device=d)), device, exact=True)
+
+
 def test_big_copies_go_in_chunks(routing, device, copying, monkeypatch):
     monkeypatch.setattr(bits, "CHUNK_BYTES", 1000)
     with routing("aten.add"):

@@ -64,7 +64,9 @@ def _read(path: Path) -> bytes:
 @lru_cache(maxsize=32)
 def _parse(origin: str, content: bytes, shipped: bool) -> LoadedPack:
     try:
-        document = _tidy(tomllib.loads(content.decode("utf-8-sig")), origin)
+        document = tomllib.loads(content.decode("utf-8-sig"))
+        if not shipped:
+            document = _tidy(document, origin)
     except UnicodeDecodeError:
         raise RuleError(f"{origin}: this is not UTF-8 text, which TOML requires; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
