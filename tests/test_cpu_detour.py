@@ -75,6 +75,13 @@ def test_an_extension_op_whose_device_argument_is_no_device(protect, device):
             assert_like_cpu(lambda d: torch.ops.detour_test.shift(sample(3, device=d), 2), device)
 
 
+def test_an_earlier_detour_does_not_draw_in_calls_on_other_devices(protect, device):
+    with protect() as guard:
+        results = [torch.special.log_ndtr(torch.ones(3, device=place)) for place in (device, device, "meta", "cpu")]
+    assert [result.device.type for result in results] == [device, device, "meta", "cpu"]
+    assert counts(guard) == {"special_log_ndtr": 2}
+
+
 def test_strict_raises_and_names_the_op_and_the_rule(protect, device):
     with (
         protect(strict=True),

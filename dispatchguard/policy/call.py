@@ -139,7 +139,7 @@ def _metadata(values: Iterable[Any]) -> tuple[Any, ...]:
         if kind in _CONSTANTS:
             facts += kind, value  # 1, 1.0 and True are equal, and promote differently
         elif isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
-            facts += value.dtype, value.is_cpu, value.shape, value.stride(), value.storage_offset(), value.is_neg()
+            facts += value.dtype, value.device, value.shape, value.stride(), value.storage_offset(), value.is_neg()
         elif kind is list:
             facts.append(_metadata(value))
         else:
