@@ -82,6 +82,12 @@ def test_a_float32_op_with_a_host_float64_stays_on_the_device(protect, device):
     assert not active.report.events
 
 
+def test_moving_to_the_meta_device(protect, device):
+    with protect():
+        moved = [precise(3, device=device).to("meta"), sample(3, device=device).to("meta", F64)]
+    assert [(tensor.is_meta, tensor.dtype) for tensor in moved] == [(True, F64)] * 2
+
+
 def test_copying_into_a_host_float64(protect, device):
     with protect(strict=True):
         assert torch.equal(torch.zeros(3, dtype=F64).copy_(sample(3, device=device)), sample(3).double())

@@ -100,6 +100,13 @@ def test_vmap_and_forward_mode(protect, device):
         assert_like_cpu(compute, device)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_jit_trace_with_a_python_scalar(protect, device):
+    with protect():
+        assert_like_cpu(lambda d: torch.jit.trace(lambda x: x * 2, sample(3, device=d))(sample(3, device=d)), device)
+
+
 def test_a_wrapper_subclass_unwraps_with_the_guard_on(protect, device):
     with protect() as active:
         pair = ~TwoTensor(*(torch.empty(0, dtype=torch.int32, device=device) for _ in range(2)))

@@ -13,7 +13,7 @@ from dispatchguard._torch import modes
 from dispatchguard._torch.modes import mode_depth, never_compiled, pop_mode, push_mode, set_key_excluded
 from dispatchguard._torch.operators import Operator, OpOverload, operator_of
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.policy.call import Call, with_wrapped_numbers
+from dispatchguard.policy.call import NUMBERS, Call, with_wrapped_numbers
 from dispatchguard.policy.roles import Role
 from dispatchguard.policy.screen import speaks_for_insides
 
@@ -51,7 +51,12 @@ class GuardMode(modes.QuietMode):
                 return self._higher_order(func, args, kwargs or {})
             route, run, keys = self._learn(func)
         if route is None:
-            return run(*args, **kwargs)
+            try:
+                return run(*args, **kwargs)
+            except RuntimeError:
+                if not args or type(args[0]) not in NUMBERS:
+                    raise
+            return Call(operator_of(func), args, kwargs).run()  # a view of a wrapped scalar, as in torch.jit.trace
         # This mode is the lowest of the user's, so what remains is a fake, functional or proxy mode: nothing will run.
         if mode_depth():
             return Call(route.plan.op, args, kwargs).run()

@@ -121,6 +121,8 @@ def _over_bytes(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 @cache
 def check_storage(dtype: torch.dtype, device: torch.device) -> None:
     """That Metal lets such views through is not documented, so it is tried once before it is relied on."""
+    if device.type == "meta":
+        return
     sent = torch.arange(6 * dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype).view(2, 3)
     received = torch.empty_like(sent.T)
     problem = f"{device} cannot hold {dtype} as raw bytes. Use another dtype, or keep this tensor on the CPU."
