@@ -16,7 +16,7 @@ from dispatchguard._torch.operators import (
 from dispatchguard.policy.insides import has_known_insides, has_rules_of_its_own
 from dispatchguard.policy.names import keys_of
 from dispatchguard.policy.policy import Policy
-from dispatchguard.policy.roles import NEVER_ROUTED, NOT_JOBS, TRANSFERS
+from dispatchguard.policy.roles import ALLOCATIONS, NEVER_ROUTED, NOT_JOBS, TRANSFERS
 from dispatchguard.policy.shapes import SIZED_OPS
 
 # The views that have kernels. The others are composites, and none of them is hooked.
@@ -25,7 +25,6 @@ _VIEWS = frozenset(
     for name in "as_strided view _reshape_alias unfold view_as_real view_as_complex permute resize_ set_ "
     "_nested_view_from_buffer".split()
 )
-_ALLOCATIONS = ("aten.empty", "aten.empty_strided")
 
 
 def is_trusted(policy: Policy, name: str) -> bool:
@@ -50,7 +49,7 @@ def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> boo
             return True
     if trusts and is_trusted(policy, name):
         return False
-    if packet in _ALLOCATIONS:
+    if packet in ALLOCATIONS:
         return has_own_kernel and bool(policy.gaps or policy.limits)
     if packet in TRANSFERS:
         return has_own_kernel or (overload == "aten.copy_.default" and bool(policy.gaps or policy.limits))
@@ -64,7 +63,7 @@ def _overloads(keys: Iterable[str]) -> set[str]:
 
 def doors() -> set[str]:
     """The ops that can put a first tensor on the device."""
-    return _overloads((*_ALLOCATIONS, *SIZED_OPS))
+    return _overloads((*ALLOCATIONS, *SIZED_OPS))
 
 
 def candidates(policies: list[Policy], dispatch_key: str) -> set[str]:

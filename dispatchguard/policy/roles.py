@@ -30,7 +30,7 @@ DATA_MOVERS = GATHERS | _aten(
     "masked_fill masked_fill_ masked_scatter masked_scatter_ index_fill index_fill_ index_copy index_copy_ "
     "index_put index_put_ _index_put_impl_ scatter scatter_ put put_ constant_pad_nd pixel_shuffle pixel_unshuffle"
 )
-_ALLOCATIONS = _aten("empty empty_strided")
+ALLOCATIONS = _aten("empty empty_strided")
 # `_copy_from` is how `copy_`, which has been judged already, reaches Metal.
 NOT_JOBS = _aten(
     "_unsafe_view is_set_to is_same_size is_pinned _pin_memory record_stream _efficientzerotensor _fused_sdp_choice "
@@ -49,7 +49,7 @@ def role_of(op: Operator, dispatch_key: str | None) -> Role:
         return Role.UNGUARDED
     if op.name == "aten.view.dtype" or op.packet == "aten.set_":
         return Role.RETYPING
-    if op.packet in _ALLOCATIONS and not op.written:
+    if op.packet in ALLOCATIONS and not op.written:
         return Role.ALLOCATION
     if op.packet in TRANSFERS and op.overload_name == "default":
         return Role.TRANSFER
