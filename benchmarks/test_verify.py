@@ -7,7 +7,7 @@ from racing import enabled
 from test_verify_models import WORKLOADS
 
 import dispatchguard
-from dispatchguard.policy.loading import load
+from dispatchguard.policy.rules.loading import load
 
 
 @pytest.mark.parametrize("way", ["guard()", "enable()"])

@@ -7,8 +7,8 @@ from dispatchguard import autoload
 
 if TYPE_CHECKING:
     from dispatchguard.errors import GuardError, OversizeError, RuleError
-    from dispatchguard.graphs.auditing import OperatorSupport, audit
-    from dispatchguard.graphs.rewriting import rewrite
+    from dispatchguard.graphs.export.audit import OperatorSupport, audit
+    from dispatchguard.graphs.export.rewrite import rewrite
     from dispatchguard.guards import Guard, disable, enable, guard
     from dispatchguard.report import Event, Report
 
@@ -30,8 +30,8 @@ __all__ = [
 # Loaded on first use, so that start-up and the pytest plugin do not import torch.
 _HOMES = {
     "errors": ("GuardError", "OversizeError", "RuleError"),
-    "graphs.auditing": ("OperatorSupport", "audit"),
-    "graphs.rewriting": ("rewrite",),
+    "graphs.export.audit": ("OperatorSupport", "audit"),
+    "graphs.export.rewrite": ("rewrite",),
     "guards": ("Guard", "disable", "enable", "guard"),
     "report": ("Event", "Report"),
 }

@@ -10,12 +10,12 @@ from typing import Any, TypeVar, cast
 import torch
 
 from dispatchguard import backend, settings
-from dispatchguard._torch.modes import context_decorator, never_compiled
-from dispatchguard.graphs import switch
-from dispatchguard.intercept import blocks
+from dispatchguard._torch.dispatch import context_decorator, never_compiled
+from dispatchguard._util import fork_safe_lock
+from dispatchguard.graphs.compile import integration
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.kernels import all_tables, table_for
-from dispatchguard.locks import fork_safe_lock
+from dispatchguard.intercept.hooks.table import all_tables, table_for
+from dispatchguard.intercept.mode import scope
 from dispatchguard.policy.policy import Policy, policy_for
 from dispatchguard.policy.target import backend_named, local_target
 from dispatchguard.report import Report, at_exit
@@ -26,7 +26,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _verifying_engine() -> type[Engine]:
-    from dispatchguard.intercept.verify import VerifyingEngine  # a guard without verify never imports it
+    from dispatchguard.verification.verifier import VerifyingEngine  # a guard without verify never imports it
 
     return VerifyingEngine
 
@@ -62,15 +62,15 @@ class Guard:
     def __enter__(self) -> Guard:
         engine = self.engine()
         if engine is not None:
-            switch.hold(1)
-            blocks.enter(engine)
+            integration.hold(1)
+            scope.enter(engine)
         return self
 
     @never_compiled
     def __exit__(self, *exception: object) -> None:
         if self._engine is not None:
-            blocks.leave(self._engine)
-            switch.hold(-1)
+            scope.leave(self._engine)
+            integration.hold(-1)
 
     def __call__(self, function: F) -> F:
         if not inspect.iscoroutinefunction(function):
@@ -117,7 +117,7 @@ class _Process:
             for table in all_tables():
                 table.serve(engine if table is served else None, device_is_unused)
             if change := (engine is not None) - self._is_active:
-                switch.hold(change)
+                integration.hold(change)
             self.guard, self._is_active = new, engine is not None
 
 

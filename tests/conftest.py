@@ -7,6 +7,8 @@ from hypothesis import settings
 import dispatchguard
 from dispatchguard import simulator
 
+os.environ["DISPATCHGUARD_CACHE"] = "off"  # never the user's; a test of the cache names a folder of its own
+
 pytest_plugins = ["pytester"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -26,7 +28,7 @@ def ledger(device):
 
 
 def _trust_ids():
-    from dispatchguard.policy.loading import load
+    from dispatchguard.policy.rules.loading import load
 
     return [trust.id for trust in load("mps").pack.trust]
 
@@ -54,9 +56,9 @@ def hooks(device):
 
 
 @pytest.fixture
-def no_keeper(device):
+def no_live_tensors(device):
     """Takes out the hooks for earlier tests' float64 tensors, which a cache or a traceback may still hold."""
-    from dispatchguard.intercept.kernels import all_tables
+    from dispatchguard.intercept.hooks.table import all_tables
 
     for table in all_tables():
         table.keepers = {}

@@ -38,6 +38,7 @@ def counts(guard, action=None):
 
 def run(*command, cwd=None, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("DISPATCHGUARD")}
+    environment["DISPATCHGUARD_CACHE"] = "off"
     environment |= {name: str(value) for name, value in variables.items()}
     return subprocess.run(
         list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=600

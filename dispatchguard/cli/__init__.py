@@ -12,8 +12,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from dispatchguard._util import printable
 from dispatchguard.errors import GuardError
-from dispatchguard.report.text import printable
 
 COMMANDS = ("run", "rules", "explain", "doctor", "audit", "probe")
 USAGE_ERROR = 2

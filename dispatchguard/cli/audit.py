@@ -21,9 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from dispatchguard.graphs import programs
-    from dispatchguard.graphs.auditing import audit
-    from dispatchguard.graphs.targets import ExportTarget
+    from dispatchguard.graphs.export import programs
+    from dispatchguard.graphs.export.audit import audit
+    from dispatchguard.graphs.export.targets import ExportTarget
 
     options: dict[str, Any] = {"rules": arguments.rules or (), "ignore": arguments.ignore or ()}
     ExportTarget(arguments.target, **options)  # a mistake here should not wait for gigabytes to load

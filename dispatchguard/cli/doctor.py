@@ -30,8 +30,8 @@ def _triggers() -> Iterator[tuple[str, str]]:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from dispatchguard.cli.self_checks import run_self_checks
     from dispatchguard.report.tables import table_text
-    from dispatchguard.self_checks import run_self_checks
 
     target = device_or_simulator(arguments.device)
     policy = policy_from(arguments, target)

@@ -36,8 +36,8 @@ def _named_value(text: str) -> tuple[str, Any]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from dispatchguard.intercept.explanation import explain
-    from dispatchguard.report.text import printable
+    from dispatchguard._util import printable
+    from dispatchguard.cli.explanation import explain
 
     target = device_or_simulator(arguments.device)
     policy = policy_from(arguments, target._replace(device_types=frozenset({"meta"})))

@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from dispatchguard._util import printable
 from dispatchguard.cli.options import add_device_option, device_or_simulator
 from dispatchguard.errors import GuardError
-from dispatchguard.report.text import printable
 
 if TYPE_CHECKING:
-    from dispatchguard.policy.model import Rule
-    from dispatchguard.probe.survey import Survey
+    from dispatchguard.policy.rules.schema import Rule
+    from dispatchguard.probe.runner import ProbeRun
 
 INTERRUPTED = 130
 _SAVE_EVERY_SECONDS = 10
@@ -57,13 +57,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from dispatchguard.policy.call import dtype_name
-    from dispatchguard.policy.names import parse_dtype
+    from dispatchguard.policy.ops.call import dtype_name
+    from dispatchguard.policy.ops.names import parse_dtype
     from dispatchguard.policy.policy import policy_for
     from dispatchguard.policy.target import backend_named, local_target
-    from dispatchguard.probe.survey import Survey
+    from dispatchguard.probe.runner import ProbeRun
     from dispatchguard.probe.workers import Workers
-    from dispatchguard.verification.rule_files import RuleFile
+    from dispatchguard.verification.rule_writer import RuleFile
 
     file = RuleFile(arguments.output)
     dtypes = [dtype_name(parse_dtype(name)) for name in arguments.dtypes or ()]
@@ -73,35 +73,35 @@ def main(arguments: argparse.Namespace) -> int:
         raise GuardError(f"there is no {device} device to probe{'; try --simulate' * (device == 'mps')}")
     count = arguments.workers or min(os.cpu_count() or 1, _MOST_WORKERS)
     workers = Workers(device, arguments.simulate and device == "mps", count, arguments.timeout)
-    survey = Survey(policy_for(target), workers, dtypes, arguments.ops or (), arguments.samples)
+    probe_run = ProbeRun(policy_for(target), workers, dtypes, arguments.ops or (), arguments.samples)
 
     def save() -> list[Rule]:
-        remark = f" Stopped after {survey.done} of {survey.total} entries." * (survey.done < survey.total)
-        return file.write(survey.evidence, target, "probe", remark)
+        remark = f" Stopped after {probe_run.done} of {probe_run.total} entries." * (probe_run.done < probe_run.total)
+        return file.write(probe_run.evidence, target, "probe", remark)
 
     was_interrupted = False
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _follow(survey, save)
+        _follow(probe_run, save)
     except KeyboardInterrupt:
         was_interrupted = True
     except GuardError:
-        if survey.faults:
+        if probe_run.faults:
             save()
         raise
     finally:
         signal.signal(signal.SIGTERM, previous)
-    if was_interrupted and not survey.faults:
+    if was_interrupted and not probe_run.faults:
         print(f"Interrupted with no findings; {file.path} was not written.")
         return INTERRUPTED
     rules = save()
-    print(*_summary(survey, rules), sep="\n")
+    print(*_summary(probe_run, rules), sep="\n")
     kept = f" The file that was there is now {file.backup}." if file.backup else ""
     print(f"{'Interrupted. ' * was_interrupted}Wrote {len(rules)} rule{'s' * (len(rules) != 1)} to {file.path}.{kept}")
     return INTERRUPTED if was_interrupted else 0
 
 
-def _follow(survey: Survey, save: Callable[[], object]) -> None:
+def _follow(probe_run: ProbeRun, save: Callable[[], object]) -> None:
     """Shows progress, and saves new findings as they come in case the machine goes down with the device."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -110,37 +110,37 @@ def _follow(survey: Survey, save: Callable[[], object]) -> None:
     saved, saved_at, tenths = 0, -float("inf"), 0
     with Progress(MofNCompleteColumn(), *Progress.get_default_columns(), console=console, transient=True) as progress:
         bar = progress.add_task("starting", total=None)
-        for name in survey.run():
-            progress.update(bar, description=f"{name:<40.40}", completed=survey.done, total=survey.total)
-            if survey.faults > saved and time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
+        for name in probe_run.run():
+            progress.update(bar, description=f"{name:<40.40}", completed=probe_run.done, total=probe_run.total)
+            if probe_run.faults > saved and time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
                 save()
-                saved, saved_at = survey.faults, time.monotonic()
-            if not console.is_terminal and tenths < (tenths := 10 * survey.done // survey.total):
-                print(f"dispatchguard: probed {survey.done} of {survey.total}", file=sys.stderr, flush=True)
+                saved, saved_at = probe_run.faults, time.monotonic()
+            if not console.is_terminal and tenths < (tenths := 10 * probe_run.done // probe_run.total):
+                print(f"dispatchguard: probed {probe_run.done} of {probe_run.total}", file=sys.stderr, flush=True)
 
 
-def _summary(survey: Survey, rules: list[Rule]) -> Iterator[str]:
-    from dispatchguard.probe import shipped
+def _summary(probe_run: ProbeRun, rules: list[Rule]) -> Iterator[str]:
+    from dispatchguard.probe import recheck_rules
     from dispatchguard.report.tables import table_text
 
     def some(names: list[str]) -> str:
         return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
-    ops = {seen.traits.op for seen in survey.evidence}
-    yield f"Probed {survey.done} of {survey.total} pairs of entry and dtype, which ran {len(ops)} ATen overloads."
+    ops = {seen.features.op for seen in probe_run.evidence}
+    yield f"Probed {probe_run.done} of {probe_run.total} pairs of entry and dtype, which ran {len(ops)} ATen overloads."
     if rules:
         rows = ((rule.id, some(rule.ops), ", ".join(rule.dtypes), rule.reason) for rule in rules)
         yield table_text(("rule", "ops", "dtypes", "reason"), rows)
-    if survey.missing:
-        yield f"No kernel, so the guard uses the CPU with no rule: {some(sorted(survey.missing))}"
-    if survey.unexplained:
+    if probe_run.missing:
+        yield f"No kernel, so the guard uses the CPU with no rule: {some(sorted(probe_run.missing))}"
+    if probe_run.unexplained:
         yield "Samples that failed outside any op that a rule could name:"
-        yield from (printable(f"  {entry}, {detail}") for entry, detail in sorted(survey.unexplained.items()))
+        yield from (printable(f"  {entry}, {detail}") for entry, detail in sorted(probe_run.unexplained.items()))
     for state, heading in (
-        (shipped.REPRODUCES, "Shipped rules that still reproduce"),
-        (shipped.GONE, "Shipped rules that no longer reproduce on their example"),
-        (shipped.TOO_LARGE, "Shipped rules not tried, since the example is too large"),
-        (shipped.NO_ANSWER, "Shipped rules not tried, since the CPU cannot run the example"),
+        (recheck_rules.REPRODUCES, "Shipped rules that still reproduce"),
+        (recheck_rules.GONE, "Shipped rules that no longer reproduce on their example"),
+        (recheck_rules.TOO_LARGE, "Shipped rules not tried, since the example is too large"),
+        (recheck_rules.NO_ANSWER, "Shipped rules not tried, since the CPU cannot run the example"),
     ):
-        if ids := sorted(name for name, found in survey.shipped.items() if found == state):
+        if ids := sorted(name for name, found in probe_run.shipped.items() if found == state):
             yield f"{heading}: {', '.join(ids)}"

@@ -14,8 +14,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from dispatchguard.policy.model import Limit, Refusal
     from dispatchguard.policy.policy import EMPTY, MISSING
+    from dispatchguard.policy.rules.schema import Limit, Refusal
     from dispatchguard.policy.target import backend_named, local_target
     from dispatchguard.report.tables import table_text
 

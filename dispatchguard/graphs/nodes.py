@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from dispatchguard._torch.graphs import operator_behind
+from dispatchguard._torch.fx import operator_behind
 from dispatchguard.policy.traced import TracedCall
 from dispatchguard.report.events import Location
 from dispatchguard.report.location import is_users_file

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dispatchguard._torch.graphs import Decompositions, operator_behind, trace, tree_leaves
+from dispatchguard._torch.fx import Decompositions, operator_behind, trace, tree_leaves
 from dispatchguard.graphs.nodes import arguments_of, value_of
-from dispatchguard.policy.call import Call
 from dispatchguard.policy.decide import Verdict
-from dispatchguard.remedies.on_device import ON_DEVICE
+from dispatchguard.policy.ops.call import Call
+from dispatchguard.remedies.device.actions import ON_DEVICE
 
 # What describes a node's own value and arguments. The rest says where it came from, and passes to its replacements.
 _OWN_META = frozenset({"val", "tensor_meta", "eager_input_vals", "unbacked_bindings"})

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dispatchguard._torch.modes import ABOVE_KERNELS, ExcludeKeys, NoTorchFunction
+from dispatchguard._torch.dispatch import ABOVE_KERNELS, ExcludeKeys, NoTorchFunction
 from dispatchguard._torch.operators import EXPLICIT, Operator
 from dispatchguard.errors import GuardError, OversizeError
 from dispatchguard.intercept import refusals
-from dispatchguard.intercept.route import Route, Site
-from dispatchguard.policy.call import Call, tensors_in
+from dispatchguard.intercept.op_cache import Interceptor, OpCache
 from dispatchguard.policy.decide import Verdict, decide, is_resident
-from dispatchguard.policy.names import keys_of, op_key, plain
+from dispatchguard.policy.ops.call import Call, tensors_in
+from dispatchguard.policy.ops.names import keys_of, op_key, plain
+from dispatchguard.policy.ops.roles import Role
 from dispatchguard.policy.policy import Policy
-from dispatchguard.policy.roles import Role
 from dispatchguard.policy.screen import screen_for
-from dispatchguard.remedies import store
-from dispatchguard.remedies.cpu import run_on_cpu, trip_for
+from dispatchguard.remedies import emulated_dtypes
+from dispatchguard.remedies.cpu.fallback import run_on_cpu, transfer_for
+from dispatchguard.remedies.cpu.transfer import HostTransfer
+from dispatchguard.remedies.device.actions import ON_DEVICE
 from dispatchguard.remedies.empty import short_circuit
-from dispatchguard.remedies.on_device import ON_DEVICE
 from dispatchguard.remedies.small import is_small, run_small
-from dispatchguard.remedies.trip import Trip
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Settings
 
@@ -55,12 +55,12 @@ class Engine:
         self.options = options
         self.trusts = not (options.strict or options.verify)
         self._keep = keep
-        self._routes: dict[Operator, Route] = {}
+        self._routes: dict[Operator, OpCache] = {}
 
-    def route(self, op: Operator) -> Route:
+    def route(self, op: Operator) -> OpCache:
         if (route := self._routes.get(op)) is None:
             plan = self.policy.plan(op)
-            route = self._routes[op] = Route(plan, screen_for(self.policy, plan))
+            route = self._routes[op] = OpCache(plan, screen_for(self.policy, plan))
         return route
 
     def forget(self, qualified_name: str) -> None:
@@ -69,13 +69,13 @@ class Engine:
             self._routes.pop(op, None)
 
     def device_jobs(self) -> int:
-        return sum(route.cleared for route in list(self._routes.values()) if route.plan.role is Role.JOB)
+        return sum(route.cleared for route in list(self._routes.values()) if route.plan.role is Role.KERNEL)
 
-    def judge(self, route: Route, call: Call) -> Verdict | None:
+    def judge(self, route: OpCache, call: Call) -> Verdict | None:
         with NoTorchFunction():
             return decide(self.policy, route.plan, call, thread.applying) or refusals.recall(self.policy, route, call)
 
-    def handle(self, route: Route, call: Call, site: Site) -> Any:
+    def handle(self, route: OpCache, call: Call, site: Interceptor) -> Any:
         if thread.moving_bytes:
             return site.native(call)
         # A verdict depends on metadata alone, so a call just like an earlier detour needs no new one.
@@ -91,7 +91,7 @@ class Engine:
         except Exception as error:
             return self.rescue(route, call, site, error)
 
-    def rescue(self, route: Route, call: Call, site: Site, error: Exception) -> Any:
+    def rescue(self, route: OpCache, call: Call, site: Interceptor, error: Exception) -> Any:
         """Retries on the CPU what the device has cleanly refused, and raises anything else again."""
         with NoTorchFunction():
             if thread.moving_bytes or (verdict := refusals.as_refusal(self.policy, call, error)) is None:
@@ -107,17 +107,17 @@ class Engine:
         refusals.remember(route, call, verdict)
         return result
 
-    def _apply(self, route: Route, call: Call, site: Site, verdict: Verdict) -> Any:
-        is_list_kernel = route.plan.role is Role.JOB and call.op.packet.startswith("aten._foreach_")
+    def _apply(self, route: OpCache, call: Call, site: Interceptor, verdict: Verdict) -> Any:
+        is_list_kernel = route.plan.role is Role.KERNEL and call.op.packet.startswith("aten._foreach_")
         if is_list_kernel and verdict.entry not in self.policy.rules and call.op.has_kernel(EXPLICIT):
             return site.opened(call)  # so that each member is judged alone
         with NoTorchFunction(), ExcludeKeys(ABOVE_KERNELS):
             if verdict.action in ("reject", "oversize") or (verdict.action == "cpu" and self._forbids(call, verdict)):
                 self.recorder.record(call.op.name, verdict.entry, "reject", verdict.detail)
                 raise _stop(call, verdict)
-            trip = trip_for(call)
+            transfer = transfer_for(call)
             try:
-                result = self._remedy(route, call, site, verdict, trip)
+                result = self._remedy(route, call, site, verdict, transfer)
             except Exception as error:
                 refusals.mark_final(error)
                 raise
@@ -125,10 +125,12 @@ class Engine:
                 return self._try_the_next(route, call, site, verdict)
             made = self._keep_results(result)
         if verdict.action != "store" or not thread.applying:  # a remedy's own views and buffers are no news
-            self.recorder.record(call.op.name, verdict.entry, verdict.action, verdict.detail, trip.bytes_moved, made)
+            self.recorder.record(
+                call.op.name, verdict.entry, verdict.action, verdict.detail, transfer.bytes_moved, made
+            )
         return result
 
-    def _apply_and_remember(self, route: Route, call: Call, site: Site, verdict: Verdict) -> Any:
+    def _apply_and_remember(self, route: OpCache, call: Call, site: Interceptor, verdict: Verdict) -> Any:
         if verdict.action != "cpu" or thread.applying:
             return self._apply(route, call, site, verdict)
         signature, is_quick = call.signature(), is_small(call)  # first, since the op may resize its `out=`
@@ -140,10 +142,10 @@ class Engine:
 
     def _repeat_small(self, call: Call, verdict: Verdict) -> Any:
         with NoTorchFunction(), ExcludeKeys(ABOVE_KERNELS):
-            trip = Trip(call.args[0].device)
+            transfer = HostTransfer(call.args[0].device)
             try:
                 thread.moving_bytes = True
-                result = run_small(call, trip)
+                result = run_small(call, transfer)
             except Exception as error:
                 refusals.mark_final(error)
                 raise
@@ -151,7 +153,7 @@ class Engine:
                 thread.moving_bytes = False
             self._keep_results(result)
         if result is not NotImplemented:
-            self.recorder.record(call.op.name, verdict.entry, "cpu", verdict.detail, trip.bytes_moved)
+            self.recorder.record(call.op.name, verdict.entry, "cpu", verdict.detail, transfer.bytes_moved)
         return result
 
     def _keep_results(self, result: Any) -> torch.dtype | None:
@@ -169,7 +171,7 @@ class Engine:
         names = {verdict.entry.id.lower(), *keys_of(call.op.qualified_name)}
         return not any(plain(name) in names or op_key(name) in names for name in self.options.allow)
 
-    def _remedy(self, route: Route, call: Call, site: Site, verdict: Verdict, trip: Trip) -> Any:
+    def _remedy(self, route: OpCache, call: Call, site: Interceptor, verdict: Verdict, transfer: HostTransfer) -> Any:
         applying = thread.applying
         try:
             if verdict.action in ON_DEVICE:
@@ -177,13 +179,13 @@ class Engine:
                 outcome: Any = partial(ON_DEVICE[verdict.action], call, verdict.entry)
             else:
                 thread.moving_bytes = True
-                outcome = _on_host(route, call, site, verdict, trip)
+                outcome = _on_host(route, call, site, verdict, transfer)
                 thread.moving_bytes = False
             return site.guarded(outcome) if isinstance(outcome, partial) else outcome
         finally:
             thread.applying, thread.moving_bytes = applying, False
 
-    def _try_the_next(self, route: Route, call: Call, site: Site, declined: Verdict) -> Any:
+    def _try_the_next(self, route: OpCache, call: Call, site: Interceptor, declined: Verdict) -> Any:
         """Another rule may serve the call. Failing that it takes the CPU, since the device is known to be wrong."""
         applying = thread.applying
         try:
@@ -197,14 +199,16 @@ class Engine:
             thread.applying = applying
 
 
-def _on_host(route: Route, call: Call, site: Site, verdict: Verdict, trip: Trip) -> Any:
+def _on_host(route: OpCache, call: Call, site: Interceptor, verdict: Verdict, transfer: HostTransfer) -> Any:
     if verdict.action == "empty":
-        return short_circuit(call, trip)
+        return short_circuit(call, transfer)
     if verdict.action == "cpu":
-        return run_on_cpu(call, trip)
+        return run_on_cpu(call, transfer)
     if route.plan.role is Role.RETYPING:
         return site.native(call)
-    return store.allocate(call) if route.plan.role is Role.ALLOCATION else store.copy(call, trip)
+    return (
+        emulated_dtypes.allocate(call) if route.plan.role is Role.ALLOCATION else emulated_dtypes.copy(call, transfer)
+    )
 
 
 def _stop(call: Call, verdict: Verdict) -> GuardError:

@@ -9,16 +9,16 @@ import torch
 
 from dispatchguard._torch.tensors import storage_id
 from dispatchguard.errors import GuardError
-from dispatchguard.intercept.route import Route
-from dispatchguard.policy.call import Call
+from dispatchguard.intercept.op_cache import OpCache
+from dispatchguard.policy.composites import has_known_inner_ops
 from dispatchguard.policy.decide import Verdict, involves_device
-from dispatchguard.policy.insides import has_known_insides
-from dispatchguard.policy.names import keys_of
+from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.names import keys_of
+from dispatchguard.policy.ops.roles import Role
 from dispatchguard.policy.policy import Policy
-from dispatchguard.policy.roles import Role
 from dispatchguard.policy.screen import clears_nothing
-from dispatchguard.remedies.cpu import cpu_kernel
-from dispatchguard.remedies.stand_ins import is_written
+from dispatchguard.remedies.cpu.fallback import cpu_kernel
+from dispatchguard.remedies.substitution import is_written
 
 _MAX_REMEMBERED = 256
 _MAX_QUOTED = 160
@@ -45,7 +45,7 @@ def as_refusal(policy: Policy, call: Call, error: Exception) -> Verdict | None:
     return Verdict(refusal, "cpu", f"It said: {said[:_MAX_QUOTED]}")
 
 
-def may_have_written(route: Route, call: Call, error: Exception) -> bool:
+def may_have_written(route: OpCache, call: Call, error: Exception) -> bool:
     """Whether running the call again could apply its effect twice."""
     written = [(argument, tensor) for argument, tensor in call.tensors if is_written(call, argument)]
     if not written:
@@ -58,7 +58,7 @@ def may_have_written(route: Route, call: Call, error: Exception) -> bool:
     # a list op and an extension's op may each have got part of the way.
     base_name = call.op.packet.rpartition(".")[2].strip("_")
     inner_op = re.search(r"'aten::_*(\w+)", str(error))
-    is_bundle = route.plan.role is Role.COMPOSITE and not has_known_insides(*keys_of(call.op.qualified_name))
+    is_bundle = route.plan.role is Role.COMPOSITE_EXPLICIT and not has_known_inner_ops(*keys_of(call.op.qualified_name))
     is_one_kernel = call.op.namespace == "aten" and not is_bundle
     return not is_one_kernel or call.op.writes_lists or bool(inner_op and not inner_op[1].startswith(base_name))
 
@@ -68,7 +68,7 @@ def _dtypes_and_flags(call: Call) -> Hashable:
     return tuple((tensor.dtype, tensor.layout) for _, tensor in call.tensors), flags, torch.get_default_dtype()
 
 
-def remember(route: Route, call: Call, verdict: Verdict) -> None:
+def remember(route: OpCache, call: Call, verdict: Verdict) -> None:
     if len(route.refused) >= _MAX_REMEMBERED:
         route.refused.clear()
     by_dtypes = getattr(verdict.entry, "depends_on", None) == "dtypes"
@@ -76,7 +76,7 @@ def remember(route: Route, call: Call, verdict: Verdict) -> None:
     route.clears = route.clears_hooked = clears_nothing
 
 
-def recall(policy: Policy, route: Route, call: Call) -> Verdict | None:
+def recall(policy: Policy, route: OpCache, call: Call) -> Verdict | None:
     if not route.refused or not involves_device(policy, call):
         return None
     return route.refused.get(_dtypes_and_flags(call)) or route.refused.get(call.signature())

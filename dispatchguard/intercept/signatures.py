@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dispatchguard._torch.operators import Argument, Operator
 from dispatchguard.policy.screen_code import Screen, fetch
-from dispatchguard.verification.evidence import MODES
+from dispatchguard.verification.observations import MODES
 
 Signature = Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dispatchguard.policy.call import Call
-from dispatchguard.policy.model import DtypeGap, Entry, Limit
-from dispatchguard.policy.policy import EMPTY, MISSING, UNLISTED, Plan, Policy
-from dispatchguard.policy.roles import GATHERS, Role
-from dispatchguard.policy.shapes import Shape, result_shape
-from dispatchguard.policy.traced import misfit
+from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.roles import GATHERS, Role
+from dispatchguard.policy.ops.shapes import Shape, result_shape
+from dispatchguard.policy.policy import EMPTY, MISSING, UNLISTED, OpRules, Policy
+from dispatchguard.policy.rules.schema import DtypeGap, Entry, Limit
+from dispatchguard.policy.traced import why_unsupported
 
 
 class Verdict(NamedTuple):
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-def decide(policy: Policy, plan: Plan, call: Call, skip: Collection[str] = ()) -> Verdict | None:
+def decide(policy: Policy, plan: OpRules, call: Call, skip: Collection[str] = ()) -> Verdict | None:
     """What must be done instead of the call, or None to let it through. `skip` holds ids of rules to pass over."""
     role = plan.role
     if role is Role.UNGUARDED or not involves_device(policy, call):
@@ -35,7 +35,9 @@ def decide(policy: Policy, plan: Plan, call: Call, skip: Collection[str] = ()) -
 
     shape = result_shape(call, plan.shape_of)
     # A composite is judged by the ops inside it; a factory has nothing inside that its arguments do not show.
-    whole = role in (Role.JOB, Role.MISSING) or (role is Role.COMPOSITE and shape is not None and not call.operands)
+    whole = role in (Role.KERNEL, Role.MISSING) or (
+        role is Role.COMPOSITE_EXPLICIT and shape is not None and not call.operands
+    )
     if whole or (role is Role.TRANSFER and not is_plain_copy(call)):
         for argument, tensor in call.tensors:
             if tensor.layout is torch.strided and (
@@ -51,7 +53,7 @@ def decide(policy: Policy, plan: Plan, call: Call, skip: Collection[str] = ()) -
             return Verdict(rule, rule.action)
     # A composite with a CPU kernel of its own goes there whole, so that the answer is the CPU's to the last bit.
     if (gap := gap_of(policy, call)) and (whole or role is Role.TRANSFER or _has_own_cpu_kernel(plan)):
-        return Verdict(gap, _bridge(policy, gap, plan, call, tried=gap.id in skip))
+        return Verdict(gap, _action_for_dtype(policy, gap, plan, call, tried=gap.id in skip))
     if role is Role.MISSING and policy.guards_missing and all(t.layout is torch.strided for t in call.operands):
         return Verdict(MISSING, "cpu")
     return _unlisted(policy, call)
@@ -63,7 +65,7 @@ def _unlisted(policy: Policy, call: Call) -> Verdict | None:
         return None
     if (kernels := policy.kernels_for(call.op)) is None:
         return Verdict(UNLISTED, "cpu") if policy.guards_missing else None
-    if kernels.id.lower() in policy.ignore or not (detail := misfit(kernels, call)):
+    if kernels.id.lower() in policy.ignore or not (detail := why_unsupported(kernels, call)):
         return None
     return Verdict(kernels, "cpu", detail)
 
@@ -89,7 +91,7 @@ def is_plain_copy(call: Call) -> bool:
     )
 
 
-def _bridge(policy: Policy, gap: DtypeGap, plan: Plan, call: Call, tried: bool) -> str:
+def _action_for_dtype(policy: Policy, gap: DtypeGap, plan: OpRules, call: Call, tried: bool) -> str:
     if gap.action == "reject":
         return "reject"
     if plan.role is Role.TRANSFER:
@@ -100,8 +102,8 @@ def _bridge(policy: Policy, gap: DtypeGap, plan: Plan, call: Call, tried: bool) 
     return "reinterpret" if gap.action == "cpu" and plan.op.packet in GATHERS else gap.action
 
 
-def _has_own_cpu_kernel(plan: Plan) -> bool:
-    return plan.role is Role.COMPOSITE and plan.op.has_kernel("CPU")
+def _has_own_cpu_kernel(plan: OpRules) -> bool:
+    return plan.role is Role.COMPOSITE_EXPLICIT and plan.op.has_kernel("CPU")
 
 
 def _converts_on_device(policy: Policy, call: Call) -> bool:

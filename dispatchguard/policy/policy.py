@@ -10,13 +10,13 @@ import torch
 
 from dispatchguard._torch.operators import Operator
 from dispatchguard.errors import RuleError
-from dispatchguard.policy.conditions import compile_rule
-from dispatchguard.policy.loading import LoadedPack, load
-from dispatchguard.policy.model import DtypeGap, Entry, Kernels, Refusal, Rule
-from dispatchguard.policy.names import Catalogue, did_you_mean, keys_of, op_key, parse_dtype, plain
-from dispatchguard.policy.predicates import Predicate
-from dispatchguard.policy.roles import Role, role_of
-from dispatchguard.policy.shapes import ShapeFunction, shape_function
+from dispatchguard.policy.ops.names import Catalogue, did_you_mean, keys_of, op_key, parse_dtype, plain
+from dispatchguard.policy.ops.roles import Role, role_of
+from dispatchguard.policy.ops.shapes import ShapeFunction, shape_function
+from dispatchguard.policy.rules.conditions import compile_rule
+from dispatchguard.policy.rules.loading import LoadedPack, load
+from dispatchguard.policy.rules.predicates import Predicate
+from dispatchguard.policy.rules.schema import DtypeGap, Entry, Kernels, Refusal, Rule
 from dispatchguard.policy.target import Target
 from dispatchguard.settings import Source
 
@@ -27,7 +27,7 @@ UNLISTED = Entry(id=MISSING.id, reason="The target has no kernel for this op.")
 E = TypeVar("E", bound=Entry)
 
 
-class Plan(NamedTuple):
+class OpRules(NamedTuple):
     """All that a policy knows about one overload."""
 
     op: Operator
@@ -67,7 +67,7 @@ class Policy:
                 self._rules_by_key.setdefault(op_key(name), []).append(position)
         self.named_keys = self._rules_by_key.keys()
         self.trusted_keys = {op_key(name) for trust in self.trusts for name in trust.ops}
-        self._plans: dict[Operator, Plan] = {}
+        self._plans: dict[Operator, OpRules] = {}
 
     def _active(self, entries: Iterable[E]) -> list[E]:
         return [entry for entry in entries if entry.id.lower() not in self.ignore and self.target.is_covered_by(entry)]
@@ -89,13 +89,15 @@ class Policy:
                 raise RuleError(f"cannot allow {name!r}: no rule or op has that name{hint}")
 
     def _check(self, loaded: LoadedPack) -> set[str]:
-        from dispatchguard.policy.checking import check_pack  # only users' files need it; tests check shipped ones
+        from dispatchguard.policy.rules.validation import (
+            check_pack,  # only users' files need it; tests check shipped ones
+        )
 
         exported = self.target.compiled and self.target.dispatch_key is None
         whole = {op_key(name) for each in self.packs for name in each.pack.composites_with_kernels}
         return check_pack(loaded, None if exported else whole)
 
-    def plan(self, op: Operator) -> Plan:
+    def plan(self, op: Operator) -> OpRules:
         role = role_of(op, self.target.dispatch_key)  # asked afresh, since libraries add kernels at any time
         plan = self._plans.get(op)
         if plan is None or plan.role is not role:
@@ -103,7 +105,7 @@ class Policy:
             positions = {at for key in keys_of(op.qualified_name) for at in self._rules_by_key.get(key, ())}
             compiled = ((self.rules[at], compile_rule(self.rules[at], op)) for at in sorted(positions))
             rules = tuple((rule, matches) for rule, matches in compiled if matches is not None)
-            plan = self._plans[op] = Plan(op, role, rules, shape_function(op))
+            plan = self._plans[op] = OpRules(op, role, rules, shape_function(op))
         return plan
 
     def _check_namespace(self, namespace: str) -> None:

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from dispatchguard._torch.operators import Operator
-from dispatchguard.policy.call import Call
-from dispatchguard.policy.insides import only_copies, rules_inside
-from dispatchguard.policy.policy import Plan, Policy
-from dispatchguard.policy.predicates import Predicate
-from dispatchguard.policy.roles import Role
+from dispatchguard.policy.composites import only_copies, rules_inside
+from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.roles import Role
+from dispatchguard.policy.ops.shapes import result_shape, sized_result
+from dispatchguard.policy.policy import OpRules, Policy
+from dispatchguard.policy.rules.predicates import Predicate
 from dispatchguard.policy.screen_code import PLAIN, write_screen
 from dispatchguard.policy.screen_code import Screen as Screen
-from dispatchguard.policy.shapes import result_shape, sized_result
 from dispatchguard.policy.signs import UNLIMITED, Bounds, Sign, elements_above, sign_of, sign_outside
 
 Args = tuple[Any, ...]
@@ -48,20 +48,20 @@ def _bounds(policy: Policy) -> Bounds:
 
 
 @lru_cache(maxsize=8192)
-def speaks_for_insides(policy: Policy, op: Operator) -> bool:
+def covers_inner_ops(policy: Policy, op: Operator) -> bool:
     """Whether a call of this composite that its screen clears needs no look inside."""
     rules = rules_inside(policy, op)
     return rules is not None and all(_bounds(policy).take_in(rule) or sign_outside(rule) for rule in rules)
 
 
 @lru_cache(maxsize=8192)
-def screen_for(policy: Policy, plan: Plan, trusted: bool = False) -> Screen:
+def screen_for(policy: Policy, plan: OpRules, trusted: bool = False) -> Screen:
     """`trusted`: the op copes with empty and large input itself, and is looked at for its rules alone."""
     op = plan.op
     if plan.role is Role.MISSING:
         return clears_nothing
     bounds = Bounds() if trusted else _bounds(policy)
-    if plan.role in (Role.TRANSFER, Role.ALLOCATION) or (plan.role is not Role.JOB and only_copies(op)):
+    if plan.role in (Role.TRANSFER, Role.ALLOCATION) or (plan.role is not Role.KERNEL and only_copies(op)):
         bounds.fewest = 0
     checks: list[tuple[Sign | None, Predicate]] = []
     result_elements = UNLIMITED
@@ -72,7 +72,7 @@ def screen_for(policy: Policy, plan: Plan, trusted: bool = False) -> Screen:
             result_elements = min(result_elements, elements)
         elif not bounds.take_in(rule):
             checks.append((sign_of(rule, op) if shows_signs else None, matches))
-    for rule in (speaks_for_insides(policy, op) and rules_inside(policy, op)) or ():
+    for rule in (covers_inner_ops(policy, op) and rules_inside(policy, op)) or ():
         if not bounds.take_in(rule):
             checks.append((sign_outside(rule), _always))
 
@@ -88,7 +88,7 @@ def screen_for(policy: Policy, plan: Plan, trusted: bool = False) -> Screen:
     return write_screen(op, bounds, checks)
 
 
-def _result_beyond(plan: Plan, bounds: Bounds) -> Predicate:
+def _result_beyond(plan: OpRules, bounds: Bounds) -> Predicate:
     def is_beyond(call: Call) -> bool:
         shape = result_shape(call, plan.shape_of)
         return shape is not None and not (0 < prod(shape) <= bounds.elements and len(shape) <= bounds.rank)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from dispatchguard._torch.operators import Argument, Operator
-from dispatchguard.policy.call import NUMBERS, Call
-from dispatchguard.policy.predicates import Predicate
+from dispatchguard.policy.ops.call import NUMBERS, Call
+from dispatchguard.policy.rules.predicates import Predicate
 from dispatchguard.policy.signs import UNLIMITED, Bounds, Sign
 
 Screen = Callable[[tuple[Any, ...], dict[str, Any]], bool]

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from dispatchguard._torch.operators import Operator
-from dispatchguard.policy.model import Rule, Test
-from dispatchguard.policy.names import parse_dtype, plain
-from dispatchguard.policy.shapes import sized_result
+from dispatchguard.policy.ops.names import parse_dtype, plain
+from dispatchguard.policy.ops.shapes import sized_result
+from dispatchguard.policy.rules.schema import Rule, Test
 
 UNLIMITED = sys.maxsize
 _WIDEST_DTYPE_BYTES = 16

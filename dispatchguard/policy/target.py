@@ -14,8 +14,8 @@ from packaging.version import Version
 
 from dispatchguard.backend import BACKENDS, Backend
 from dispatchguard.errors import GuardError
-from dispatchguard.policy.model import Entry
-from dispatchguard.policy.names import did_you_mean
+from dispatchguard.policy.ops.names import did_you_mean
+from dispatchguard.policy.rules.schema import Entry
 
 
 class Target(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from dispatchguard._torch.operators import Operator
-from dispatchguard.policy.call import Call, dtype_name, tensors_in
-from dispatchguard.policy.model import Kernels
-from dispatchguard.policy.names import parse_dtype
+from dispatchguard.policy.ops.call import Call, dtype_name, tensors_in
+from dispatchguard.policy.ops.names import parse_dtype
+from dispatchguard.policy.rules.schema import Kernels
 
 
 class TracedCall(Call):
@@ -25,7 +25,7 @@ def results_of(call: Call) -> list[Tensor]:
     return list(tensors_in(call.result)) if isinstance(call, TracedCall) else []
 
 
-def misfit(kernels: Kernels, call: Call) -> str | None:
+def why_unsupported(kernels: Kernels, call: Call) -> str | None:
     """Why these kernels do not take the call."""
     named = [(f"Argument {argument.name}", tensor) for argument, tensor in call.tensors]
     results = [("The result", tensor) for tensor in results_of(call)]

@@ -43,22 +43,22 @@ class _Failure(NamedTuple):
 class Channel:
     """A worker's end of the line."""
 
-    def __init__(self, pipe: Connection, slot: Any, beats: Any) -> None:
+    def __init__(self, pipe: Connection, slot: Any, heartbeat: Any) -> None:
         self.send = pipe.send
-        self._slot, self._beats = slot, beats
+        self._slot, self._heartbeat = slot, heartbeat
 
-    def note(self, intent: Any) -> None:
+    def note(self, checkpoint: Any) -> None:
         """Says what comes next. It goes to shared memory, which is cheap and outlives the process."""
-        if len(text := pickle.dumps(intent)) > _NOTE_BYTES:
+        if len(text := pickle.dumps(checkpoint)) > _NOTE_BYTES:
             text = pickle.dumps(None)
         ctypes.memmove(self._slot, text, len(text))
-        self._beats.value += 1
+        self._heartbeat.value += 1
 
 
 Task = Callable[[Channel], object]
 
 
-def _serve(start: Callable[[], object], pipe: Connection, slot: Any, beats: Any, log: str) -> None:
+def _serve(start: Callable[[], object], pipe: Connection, slot: Any, heartbeat: Any, log: str) -> None:
     import resource
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
@@ -67,7 +67,7 @@ def _serve(start: Callable[[], object], pipe: Connection, slot: Any, beats: Any,
     with open(log, "ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-    channel = Channel(pipe, slot, beats)
+    channel = Channel(pipe, slot, heartbeat)
     try:
         start()
         while True:
@@ -86,10 +86,10 @@ def _serve(start: Callable[[], object], pipe: Connection, slot: Any, beats: Any,
 class _Worker:
     def __init__(self, context: Any, start: Callable[[], object], log: Path) -> None:
         self.pipe, theirs = context.Pipe()
-        self._slot, self._beats = context.RawArray("c", _NOTE_BYTES), context.RawValue("q")
+        self._slot, self._heartbeat = context.RawArray("c", _NOTE_BYTES), context.RawValue("q")
         self._log = log
         log.write_bytes(b"")
-        self.process = context.Process(target=_serve, args=(start, theirs, self._slot, self._beats, str(log)))
+        self.process = context.Process(target=_serve, args=(start, theirs, self._slot, self._heartbeat, str(log)))
         self.process.daemon = True
         self.process.start()
         theirs.close()
@@ -97,13 +97,13 @@ class _Worker:
         self._last_beat = 0, time.monotonic()
 
     def give(self, task: Task) -> None:
-        self.task, self._last_beat = task, (self._beats.value, time.monotonic())
+        self.task, self._last_beat = task, (self._heartbeat.value, time.monotonic())
         self.pipe.send(task)
 
-    def is_stuck(self, patience: float) -> bool:
-        if (beats := self._beats.value) != self._last_beat[0]:
-            self._last_beat = beats, time.monotonic()
-        return time.monotonic() - self._last_beat[1] > (patience if beats else _START_SECONDS)
+    def is_stuck(self, timeout: float) -> bool:
+        if (heartbeat := self._heartbeat.value) != self._last_beat[0]:
+            self._last_beat = heartbeat, time.monotonic()
+        return time.monotonic() - self._last_beat[1] > (timeout if heartbeat else _START_SECONDS)
 
     def stop(self) -> None:
         self.process.kill()
@@ -114,7 +114,7 @@ class _Worker:
         self.stop()
         lines = self._log.read_text(errors="replace").strip().splitlines()
         said = lines[-1].strip()[:_MAX_QUOTED] if lines else ""
-        if not self._beats.value:
+        if not self._heartbeat.value:
             raise GuardError(f"a worker process could not start (exit status {self.process.exitcode}). {said}")
         return Crash(how, pickle.loads(self._slot.raw), said if how == "aborts" else "")
 
@@ -122,15 +122,15 @@ class _Worker:
 class Pool:
     """`start` runs once in each worker. Add to `tasks` at any time, also while `results` is being read."""
 
-    def __init__(self, start: Callable[[], object], size: int, patience: float, may_fork: bool) -> None:
+    def __init__(self, start: Callable[[], object], size: int, timeout: float, may_fork: bool) -> None:
         self.tasks: deque[Task] = deque()
-        self._start, self._size, self._patience = start, size, patience
+        self._start, self._size, self._timeout = start, size, timeout
         # Replacing a worker takes seconds without fork. Neither Metal nor CUDA survives one.
         forks = may_fork and sys.platform == "linux"
         self._context = multiprocessing.get_context("forkserver" if forks else "spawn")
         if forks:
             self._context.set_forkserver_preload(
-                ["torch", "dispatchguard.guards", "dispatchguard.probe.samples", "dispatchguard.probe.survey"]
+                ["torch", "dispatchguard.guards", "dispatchguard.probe.samples", "dispatchguard.probe.runner"]
             )
         self._workers: dict[int, _Worker] = {}
         self._logs = tempfile.TemporaryDirectory(prefix="dispatchguard-")
@@ -151,7 +151,7 @@ class Pool:
                 task = worker.task
                 if worker.pipe in ready:
                     yield task, self._receive(seat)
-                elif worker.is_stuck(self._patience):
+                elif worker.is_stuck(self._timeout):
                     yield task, self._workers.pop(seat).post_mortem("hangs")
 
     def _hand_out(self) -> dict[int, _Worker]:

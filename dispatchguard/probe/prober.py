@@ -10,32 +10,40 @@ from typing import Any, NamedTuple
 import torch
 
 from dispatchguard._torch.operators import Operator
-from dispatchguard.intercept import blocks
+from dispatchguard._util import first_line
 from dispatchguard.intercept.engine import Engine, thread
-from dispatchguard.intercept.route import Route, Site
-from dispatchguard.intercept.verify import start_check, unguarded
-from dispatchguard.policy.call import Call
+from dispatchguard.intercept.mode import scope
+from dispatchguard.intercept.op_cache import Interceptor, OpCache
 from dispatchguard.policy.decide import Verdict, involves_device
-from dispatchguard.policy.model import Entry
-from dispatchguard.policy.names import parse_dtype
+from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.names import parse_dtype
+from dispatchguard.policy.ops.roles import Role
 from dispatchguard.policy.policy import EMPTY, policy_for
-from dispatchguard.policy.roles import Role
+from dispatchguard.policy.rules.schema import Entry
 from dispatchguard.policy.screen import clears_nothing
 from dispatchguard.policy.target import backend_named, local_target
 from dispatchguard.probe.pool import Channel
-from dispatchguard.probe.workers import VARIANTS, first_line, wait_for_device
-from dispatchguard.remedies.cpu import cpu_kernel
+from dispatchguard.probe.workers import VARIANTS, wait_for_device
+from dispatchguard.remedies.cpu.fallback import cpu_kernel
 from dispatchguard.report.recorder import Recorder
-from dispatchguard.verification.check import is_checkable, is_dense
-from dispatchguard.verification.evidence import HEALTHY, Evidence, Sighting, Traits, example_of, traits_of
+from dispatchguard.verification.cross_check import is_checkable, is_dense
+from dispatchguard.verification.observations import (
+    HEALTHY,
+    CallFeatures,
+    Observation,
+    Observations,
+    example_of,
+    features_of,
+)
+from dispatchguard.verification.verifier import start_check, unguarded
 
 _DETOUR = Verdict(Entry(id="probe", reason="The sample goes on with the CPU's answer."), "cpu")
-_WATCHED = (Role.JOB, Role.TRANSFER, Role.COMPOSITE)
+_WATCHED = (Role.KERNEL, Role.TRANSFER, Role.COMPOSITE_EXPLICIT)
 
 
-class Intent(NamedTuple):
+class Checkpoint(NamedTuple):
     case: int
-    traits: Traits | None = None  # of the call that the device is running
+    features: CallFeatures | None = None  # of the call that the device is running
     example: dict[str, Any] | None = None
     is_on_device: bool = True
 
@@ -59,48 +67,48 @@ class Prober(Engine):
     """Keeps of the guard only what needs no evidence: limits, dtype gaps and missing kernels."""
 
     channel: Channel
-    intent: Intent
-    deadly: Collection[Traits]
+    checkpoint: Checkpoint
+    crashing_calls: Collection[CallFeatures]
 
     def __init__(self, device: str) -> None:
         target = local_target(backend_named(device))
         own = policy_for(target)
         lifted = [EMPTY.id, *(entry.id for entry in (*own.rules, *own.refusals))]
         super().__init__(policy_for(target, ignore=lifted), Recorder(), keep=lambda policy, tensor: None)
-        self._told = Evidence()
-        self._examples: dict[Traits, dict[str, Any]] = {}
+        self._told = Observations()
+        self._examples: dict[CallFeatures, dict[str, Any]] = {}
 
-    def route(self, op: Operator) -> Route:
+    def route(self, op: Operator) -> OpCache:
         if (route := self._routes.get(op)) is None:
             route = super().route(op)
-            if route.plan.role in (*_WATCHED, Role.DECOMPOSED):
+            if route.plan.role in (*_WATCHED, Role.COMPOSITE_IMPLICIT):
                 route.clears = clears_nothing
             elif route.plan.role is Role.MISSING:
                 self.channel.send(Missing(op.packet))
         return route
 
-    def intend(self, intent: Intent) -> None:
-        self.intent = intent
-        self.channel.note(intent)
+    def set_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.channel.note(checkpoint)
 
-    def handle(self, route: Route, call: Call, site: Site) -> Any:
+    def handle(self, route: OpCache, call: Call, site: Interceptor) -> Any:
         is_watched = route.plan.role in _WATCHED and involves_device(self.policy, call) and is_dense(call)
-        outer = self.intent
-        self.intend(Intent(outer.case))
+        outer = self.checkpoint
+        self.set_checkpoint(Checkpoint(outer.case))
         try:
             if thread.moving_bytes or not is_watched or self.judge(route, call):
                 return super().handle(route, call, site)
             return self._try(route, call, site)
         finally:
-            self.intend(outer)
+            self.set_checkpoint(outer)
 
-    def _try(self, route: Route, call: Call, site: Site) -> Any:
+    def _try(self, route: OpCache, call: Call, site: Interceptor) -> Any:
         check = start_check(route, call) if is_checkable(route.plan) else None
-        traits = traits_of(call, check is not None and check.has_empty_result)
-        if traits.coarse() in self.deadly:
+        features = features_of(call, check is not None and check.has_empty_result)
+        if features.coarse() in self.crashing_calls:
             return self._apply(route, call, site, _DETOUR)
-        example = self._examples.get(traits) or self._examples.setdefault(traits, example_of(call))
-        self.intend(Intent(self.intent.case, traits, example))
+        example = self._examples.get(features) or self._examples.setdefault(features, example_of(call))
+        self.set_checkpoint(Checkpoint(self.checkpoint.case, features, example))
         try:
             result = site.native(call)
             wait_for_device(self.policy.target.name)
@@ -108,29 +116,29 @@ class Prober(Engine):
             raise
         except Exception as error:
             wait_for_device(self.policy.target.name)
-            self.intend(Intent(self.intent.case))
+            self.set_checkpoint(Checkpoint(self.checkpoint.case))
             if cpu_kernel(call.op) is None:
                 raise  # an enclosing op is the one to name
             result = self._apply(route, call, site, _DETOUR)  # raises if the CPU refuses too
-            self._tell(Sighting(traits, kind_of(error), first_line(error), example_of(call)))
+            self._tell(Observation(features, kind_of(error), first_line(error), example_of(call)))
             return result
         if check is None:
             if not is_checkable(route.plan):
-                self._tell(Sighting(traits, HEALTHY, "", example))  # as far as can be known
+                self._tell(Observation(features, HEALTHY, "", example))  # as far as can be known
             return result
-        self.intend(Intent(self.intent.case))
+        self.set_checkpoint(Checkpoint(self.checkpoint.case))
         with unguarded():
             if (problem := check.difference(result)) is None:
-                if check.is_telling:
-                    self._tell(Sighting(traits, HEALTHY, "", example))
+                if check.is_conclusive:
+                    self._tell(Observation(features, HEALTHY, "", example))
                 return result
             check.undo()
-        self._tell(Sighting(traits, "wrong", problem, example_of(call)))
+        self._tell(Observation(features, "wrong", problem, example_of(call)))
         return self._apply(route, call, site, _DETOUR)
 
-    def _tell(self, sighting: Sighting) -> None:
-        if self._told.add(sighting):
-            self.channel.send(sighting)
+    def _tell(self, observation: Observation) -> None:
+        if self._told.add(observation):
+            self.channel.send(observation)
 
 
 _prober = cache(Prober)
@@ -141,7 +149,7 @@ class EntryTask:
     device: str
     entry: str
     dtype: str
-    deadly: set[Traits]  # calls that have killed a worker
+    crashing_calls: set[CallFeatures]  # calls that have killed a worker
     most_samples: int | None = None
     start: int = 0
 
@@ -149,18 +157,18 @@ class EntryTask:
         from dispatchguard.probe import samples
 
         prober = _prober(self.device)
-        prober.channel, prober.deadly = channel, self.deadly
+        prober.channel, prober.crashing_calls = channel, self.crashing_calls
         cases = samples.cases_of(self.entry, parse_dtype(self.dtype), VARIANTS, self.most_samples)
         for at, case in list(enumerate(cases))[self.start :]:
-            prober.intend(Intent(at, is_on_device=False))
+            prober.set_checkpoint(Checkpoint(at, is_on_device=False))
             if case.is_sparse or (reference := samples.on_cpu(case, backward=True)) is None:
                 continue
-            prober.intend(Intent(at))
-            blocks.enter(prober)
+            prober.set_checkpoint(Checkpoint(at))
+            scope.enter(prober)
             try:
                 case.run(self.device, backward=reference[1])
             except Exception as error:
                 channel.send(Unexplained(first_line(error)))
             finally:
-                blocks.leave(prober)
+                scope.leave(prober)
             wait_for_device(self.device)

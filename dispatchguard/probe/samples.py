@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from dispatchguard._torch.opinfo import ENTRIES, tree_leaves, tree_map
-from dispatchguard.policy.call import dtype_name
-from dispatchguard.verification.closeness import is_inexact
+from dispatchguard.policy.ops.call import dtype_name
+from dispatchguard.verification.tolerances import is_inexact
 
 # Entries with a thousand samples repeat themselves, so only this many get each variant.
 _MOST_VARIED = {"strided": 32, "transposed": 16, "offset": 16, "empty": 12, "in-place": 12}

@@ -10,25 +10,25 @@ from typing import NamedTuple
 
 import torch
 
+from dispatchguard._util import first_line
 from dispatchguard.errors import GuardError
-from dispatchguard.policy.call import dtype_name
-from dispatchguard.policy.names import did_you_mean, op_key
+from dispatchguard.policy.ops.call import dtype_name
+from dispatchguard.policy.ops.names import did_you_mean, op_key
 from dispatchguard.probe.pool import Channel, Crash, Done, Pool
 
 VARIANTS = ("strided", "transposed", "offset", "empty", "in-place")
-_MAX_QUOTED = 200
 
 
 class Workers(NamedTuple):
     device: str = "mps"
     simulate: bool = False  # use the simulator where there is no mps device
     processes: int = 2
-    patience: float = 60.0  # seconds that one step may take before it counts as a hang
+    timeout: float = 60.0  # seconds that one step may take before it counts as a hang
 
     def pool(self) -> Pool:
         if missing := [name for name in ("expecttest", "numpy") if find_spec(name) is None]:
             raise GuardError(f"OpInfo needs {' and '.join(missing)}: install dispatchguard with its probe extra")
-        return Pool(partial(_start, self.simulate), self.processes, self.patience, may_fork=self.device != "cuda")
+        return Pool(partial(_start, self.simulate), self.processes, self.timeout, may_fork=self.device != "cuda")
 
 
 def _start(simulate: bool) -> None:
@@ -42,10 +42,6 @@ def _start(simulate: bool) -> None:
         from dispatchguard import simulator
 
         simulator.install_if_needed()
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:_MAX_QUOTED]
 
 
 def wait_for_device(device: str) -> None:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from dispatchguard._torch.operators import Operator
-from dispatchguard.policy.call import Call, tensors_in
-from dispatchguard.remedies.bits import SMALL_BYTES, allocate, is_dense
-from dispatchguard.remedies.stand_ins import take_layout
-from dispatchguard.remedies.trip import Trip
-from dispatchguard.remedies.unified_memory import alias_tensor
+from dispatchguard.policy.ops.call import Call, tensors_in
+from dispatchguard.remedies.cpu.shared_memory import alias_tensor
+from dispatchguard.remedies.cpu.transfer import HostTransfer
+from dispatchguard.remedies.raw_bytes import SMALL_BYTES, allocate, is_dense
+from dispatchguard.remedies.substitution import take_layout
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
@@ -36,13 +36,13 @@ def _out_form(op: Operator) -> Operator | None:
     return None
 
 
-def run_into_device_buffers(trip: Trip, call: Call) -> Any:
+def run_into_device_buffers(transfer: HostTransfer, call: Call) -> Any:
     """Runs a call whose tensors are on the host already. Its results may be on either side."""
-    if not trip.aliases or (out_form := _out_form(call.op)) is None:
+    if not transfer.aliases or (out_form := _out_form(call.op)) is None:
         return call.run()
     signature = call.op, call.signature()
     if layouts := _layouts.get(signature):
-        if (placed := _run_in_place(out_form, call, layouts, trip.device)) is not NotImplemented:
+        if (placed := _run_in_place(out_form, call, layouts, transfer.device)) is not NotImplemented:
             return placed
         _layouts[signature] = []
     result = call.run()

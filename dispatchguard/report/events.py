@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dispatchguard.locks import fork_safe_lock
+from dispatchguard._util import fork_safe_lock
+from dispatchguard.errors import GuardError
 
 FORMAT = 1
 MAX_EVENTS = 10_000
@@ -37,7 +38,7 @@ class Report:
         self._events: dict[tuple[str, str, str, Location], Event] = {}
         self._entries: dict[str, str] = {}
         self.device_jobs: Callable[[], int] = int  # how many calls ran on the device untouched
-        self.evidence: list[tuple[Any, Any]] = []  # the target and the findings of each guard that verifies
+        self.rule_writer: Callable[[str | os.PathLike[str]], None] | None = None  # set by a guard that checks
 
     @property
     def events(self) -> list[Event]:
@@ -86,9 +87,9 @@ class Report:
 
     def save_rules(self, path: str | os.PathLike[str]) -> None:
         """Writes what `verify` has found as a rule file. A file that was there is kept as `NAME.bak`."""
-        from dispatchguard.verification.rule_files import save_findings
-
-        save_findings(self, path)
+        if self.rule_writer is None:
+            raise GuardError(f"cannot write {path}: rules come from a guard with verify=True, on a device that exists")
+        self.rule_writer(path)
 
     def __str__(self) -> str:
         from dispatchguard.report.tables import report_text

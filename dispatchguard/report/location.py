@@ -9,7 +9,7 @@ from types import FrameType
 
 import torch
 
-from dispatchguard._torch.modes import is_in_backward
+from dispatchguard._torch.dispatch import is_in_backward
 from dispatchguard.report.events import Location
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep

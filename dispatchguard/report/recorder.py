@@ -6,11 +6,11 @@ import logging
 
 import torch
 
-from dispatchguard.policy.call import dtype_name
-from dispatchguard.policy.model import DtypeGap, Entry
+from dispatchguard._util import printable
+from dispatchguard.policy.ops.call import dtype_name
+from dispatchguard.policy.rules.schema import DtypeGap, Entry
 from dispatchguard.report.events import Report
 from dispatchguard.report.location import users_line
-from dispatchguard.report.text import printable
 
 log = logging.getLogger("dispatchguard")
 
@@ -28,6 +28,7 @@ class Recorder:
         detail: str = "",
         bytes_moved: int = 0,
         made: torch.dtype | None = None,
+        seconds: float = 0.0,
     ) -> None:
         """`made` is the dtype of a result that the device cannot compute in."""
         where, reason = users_line(), f"{entry.reason} {detail}" if detail else entry.reason

@@ -11,8 +11,8 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from dispatchguard._util import printable
 from dispatchguard.report.events import Report
-from dispatchguard.report.text import printable
 
 
 def table_text(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

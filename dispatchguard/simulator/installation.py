@@ -8,7 +8,7 @@ import torch
 
 from dispatchguard import backend
 from dispatchguard._torch import simulator as private
-from dispatchguard.simulator import autocast, backward, frontend, kernels, op_list
+from dispatchguard.simulator import autocast, kernels, op_list, python_api, workarounds
 
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []  # a library's kernels go when it is collected
@@ -36,11 +36,11 @@ def install() -> None:
         if owner := private.custom_backend_name():
             raise RuntimeError(f"The MPS simulator needs torch's one slot for a custom device, but {owner!r} has it.")
         ops = op_list.ops_with_mps_kernels()
-        private.claim_custom_backend(on_query=backward.set_aside_pending_error)
+        private.claim_custom_backend(on_query=workarounds.set_aside_pending_error)
         aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
         kernels.register(aten, everything, ops)
         autocast.register(aten, everything)
-        frontend.patch()
-        backward.patch()
+        python_api.patch()
+        workarounds.patch()
         _libraries.extend((aten, everything))
         backend.replace(backend.Backend("mps", kernels.KEY))

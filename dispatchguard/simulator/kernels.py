@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import torch
 
 from dispatchguard._torch import simulator as private
-from dispatchguard._torch.modes import never_compiled
-from dispatchguard.simulator import detours, mac_only, plumbing
-from dispatchguard.simulator.job import Job
+from dispatchguard._torch.dispatch import never_compiled
+from dispatchguard.simulator import mps_only_ops, storage_ops, workarounds
+from dispatchguard.simulator.compute import Job
 
 KEY = "PrivateUse1"
 
@@ -22,18 +22,18 @@ _LEFT_COMPOSITE = ("_fused_rms_norm",)
 
 
 def register(aten: torch.library.Library, everything: torch.library.Library, mps_ops: list[str]) -> None:
-    for name in dict.fromkeys([*mps_ops, *_EXTRA_JOBS, *plumbing.KERNELS]):
+    for name in dict.fromkeys([*mps_ops, *_EXTRA_JOBS, *storage_ops.KERNELS]):
         if name not in _LEFT_COMPOSITE:
             aten.impl(name, _kernel(name), KEY)
-    for name, decomposition in detours.DECOMPOSITIONS.items():
+    for name, decomposition in workarounds.DECOMPOSITIONS.items():
         aten.impl(name, decomposition, KEY)
         aten.impl(name, decomposition, f"Autograd{KEY}")
     # Above autograd only: these ops are composites on a Mac, and the table of device kernels must say so.
     for packet in ("linalg_pinv", "linalg_matrix_rank"):
-        kernel = detours.with_float32_tolerances(packet)
+        kernel = workarounds.with_float32_tolerances(packet)
         for overload in ("atol_rtol_tensor", "atol_rtol_float"):
             aten.impl(f"{packet}.{overload}", kernel, f"Autograd{KEY}", with_keyset=True)
-    aten.impl("_to_copy", never_compiled(detours.blocking_to_copy), KEY)
+    aten.impl("_to_copy", never_compiled(workarounds.blocking_to_copy), KEY)
     # Else `module.to("mps")` makes new parameters, which an earlier optimizer or hook knows nothing of.
     for key in (KEY, f"Autograd{KEY}"):
         aten.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
@@ -55,12 +55,12 @@ def _kernel(name: str) -> Callable[..., Any]:
 
 
 def _body(name: str) -> Callable[..., Any]:
-    if name in plumbing.KERNELS:
-        return plumbing.KERNELS[name]
+    if name in storage_ops.KERNELS:
+        return storage_ops.KERNELS[name]
     op = private.find_op(name)
     if op.is_view:  # the CPU's kernel touches metadata only
         return functools.partial(private.call_cpu_kernel, op)
-    return Job(op, mac_only.COMPUTE.get(name))
+    return Job(op, mps_only_ops.COMPUTE.get(name))
 
 
 def _can_share_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:

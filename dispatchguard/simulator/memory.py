@@ -8,7 +8,7 @@ import functools
 import torch
 
 from dispatchguard._torch import simulator as private
-from dispatchguard.simulator import ledger
+from dispatchguard.simulator import counters
 
 CPU = torch.device("cpu")
 
@@ -28,10 +28,10 @@ class _Buffer:
     def __init__(self, host: torch.UntypedStorage) -> None:
         self.host = host
         self.nbytes = host.nbytes()
-        ledger.count_bytes("allocated", self.nbytes)
+        counters.count_bytes("allocated", self.nbytes)
 
     # Bound early: module globals may be gone when the last tensors die.
-    def __del__(self, count=ledger.count_bytes) -> None:  # type: ignore[no-untyped-def]
+    def __del__(self, count=counters.count_bytes) -> None:  # type: ignore[no-untyped-def]
         count("freed", self.nbytes)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dispatchguard.policy.call import Call
-from dispatchguard.verification.closeness import is_inexact
+from dispatchguard.policy.ops.call import Call
+from dispatchguard.verification.tolerances import is_inexact
 
 Invariant = Callable[[Call, list[Any]], list[Any]]
 _INVARIANTS: dict[str, Invariant] = {}

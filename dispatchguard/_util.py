@@ -1,0 +1,45 @@
+"""Small helpers that every layer uses. This must import nothing heavy."""
+
+from __future__ import annotations
+
+import os
+import threading
+from pathlib import Path
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A fork waits for this lock, so that the child never inherits it from a thread that the child does not have.
+
+    A fork takes these locks newest first, and so must any code that holds several.
+    """
+    lock = threading.RLock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
+_HARMLESS = "\N{NO-BREAK SPACE}\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
+
+
+def printable(text: str) -> str:
+    """The text, with whatever a terminal would act on spelt out."""
+    return "".join(
+        char if char.isprintable() or char in _HARMLESS else char.encode("unicode_escape").decode() for char in text
+    )
+
+
+def first_line(error: BaseException, longest: int = 200) -> str:
+    return str(error).strip().partition("\n")[0][:longest]
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, and a full disk loses nothing that was there."""
+    path = path.resolve()
+    if path.exists() and not path.is_file():  # such as /dev/stderr, which must not be replaced
+        path.write_text(text, encoding="utf-8")
+        return
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

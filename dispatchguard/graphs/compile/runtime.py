@@ -1,0 +1,83 @@
+"""Runs a compiled graph: reports its traced remedies, and spares its healthy calls the dispatch mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from dispatchguard._torch.dispatch import mode_at, mode_depth, modes_lifted
+from dispatchguard._torch.fx import higher_order_name
+from dispatchguard.graphs.compile.eager_op import frame_at
+from dispatchguard.graphs.compile.integration import active_engine
+from dispatchguard.intercept.engine import Engine
+from dispatchguard.intercept.hooks.watchers import Args, Kwargs
+from dispatchguard.intercept.mode.mode import GuardMode
+from dispatchguard.policy.decide import Verdict
+from dispatchguard.policy.ops.call import NUMBERS
+from dispatchguard.report.events import Location
+
+_MAX_REMEMBERED = 1024
+
+
+class Applied(NamedTuple):
+    """A remedy that was traced into the graph."""
+
+    op: str
+    verdict: Verdict
+    where: Location
+    in_backward: bool
+
+
+def repeats_its_calls(module: GraphModule) -> bool:
+    """Whether inputs with the same metadata always lead to the same calls: no data steers it, and no foreign op."""
+    return not any(
+        node.meta.get("unbacked_bindings")
+        or higher_order_name(node.target)
+        or getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+        or getattr(node.meta.get("val"), "layout", torch.strided) is not torch.strided
+        for node in module.graph.nodes
+    )
+
+
+class Runner:
+    """Generated code leaves matrix products and the like to the dispatcher, where the device may yet refuse them.
+
+    So the eager guard watches the first run. If it has nothing to do then, it has nothing to do in a run like it.
+    """
+
+    def __init__(self, applied: list[Applied], repeats: bool) -> None:
+        self._applied = applied
+        self._repeats = repeats
+        self._clean: set[Hashable] = set()
+
+    def run(self, compiled: Callable[..., Any], _: object, args: Args, kwargs: Kwargs) -> Any:
+        if (engine := active_engine()) is None:
+            return compiled(*args, **kwargs)
+        for op, verdict, where, _ in self._applied:
+            frame_at(where)(partial(engine.recorder.record, op, verdict.entry, verdict.action, verdict.detail))
+        if not self._repeats or engine.options.verify or mode_depth() != 1 or type(mode_at(0)) is not GuardMode:
+            return compiled(*args, **kwargs)
+        kind = engine.policy, _unchecked_by_dynamo(args)
+        if kind in self._clean:
+            with modes_lifted():
+                return compiled(*args, **kwargs)
+        before = _interventions(engine)
+        result = compiled(*args, **kwargs)
+        if _interventions(engine) == before and len(self._clean) < _MAX_REMEMBERED:
+            self._clean.add(kind)
+        return result
+
+
+def _unchecked_by_dynamo(args: Args) -> Hashable:
+    """Dynamo checks dtypes, shapes and strides, up to symbols, whose values come as inputs. That leaves offsets."""
+    inputs = args[0] if len(args) == 1 and type(args[0]) is list else args
+    return tuple([x.storage_offset() if isinstance(x, Tensor) else x if type(x) in NUMBERS else None for x in inputs])
+
+
+def _interventions(engine: Engine) -> int:
+    return sum(event.count for report in engine.recorder.reports for event in report.events)

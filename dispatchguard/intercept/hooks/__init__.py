@@ -1,0 +1,1 @@
+"""The kernel hooks behind `enable()` and the variable."""

@@ -1,0 +1,72 @@
+"""Which ops get a kernel hook. It works on names, because reading a thousand schemas would slow start-up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dispatchguard._torch.operators import (
+    EXPLICIT,
+    IMPLICIT,
+    STRUCTURED,
+    all_operator_names,
+    find_operator,
+    has_kernel,
+    names_with_kernel,
+)
+from dispatchguard.policy.composites import has_known_inner_ops, has_rules_of_its_own
+from dispatchguard.policy.ops.names import keys_of
+from dispatchguard.policy.ops.roles import ALLOCATIONS, NEVER_ROUTED, NOT_JOBS, TRANSFERS
+from dispatchguard.policy.ops.shapes import SIZED_OPS
+from dispatchguard.policy.policy import Policy
+
+# The views that have kernels. The others are composites, and none of them is hooked.
+_VIEWS = frozenset(
+    f"aten.{name}"
+    for name in "as_strided view _reshape_alias unfold view_as_real view_as_complex permute resize_ set_ "
+    "_nested_view_from_buffer".split()
+)
+
+
+def is_trusted(policy: Policy, name: str) -> bool:
+    return not policy.trusted_keys.isdisjoint(keys_of(name))
+
+
+def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> bool:
+    packet, overload = keys_of(name)
+    if overload == "aten.view.dtype":
+        return bool(policy.gaps)  # one of the ways in for such a dtype
+    if packet in _VIEWS:
+        return packet == "aten.set_" and bool(policy.gaps) and not trusts
+    if packet in NOT_JOBS or packet.partition(".")[0] in NEVER_ROUTED:
+        return False
+    has_own_kernel = has_kernel(name, dispatch_key)
+    if not has_own_kernel and has_kernel(name, IMPLICIT):
+        return False  # a kernel here would cut the op off from its backward; the ops inside it are hooked
+    if packet in policy.named_keys or overload in policy.named_keys:
+        if has_own_kernel or not has_known_inner_ops(packet, overload):
+            return has_own_kernel or any(has_kernel(name, key) for key in ("CPU", EXPLICIT, STRUCTURED))
+        if has_rules_of_its_own(policy, find_operator(name)):
+            return True
+    if trusts and is_trusted(policy, name):
+        return False
+    if packet in ALLOCATIONS:
+        return has_own_kernel and bool(policy.gaps or policy.limits)
+    if packet in TRANSFERS:
+        return has_own_kernel or (overload == "aten.copy_.default" and bool(policy.gaps or policy.limits))
+    return has_own_kernel or packet in SIZED_OPS or has_kernel(name, "CPU")
+
+
+def _overloads(keys: Iterable[str]) -> set[str]:
+    packets = {"::".join(key.split(".")[:2]) for key in keys}
+    return {name for name in all_operator_names() if name.partition(".")[0].lower() in packets}
+
+
+def factory_ops() -> set[str]:
+    """The ops that can put a first tensor on the device."""
+    return _overloads((*ALLOCATIONS, *SIZED_OPS))
+
+
+def candidates(policies: list[Policy], dispatch_key: str) -> set[str]:
+    """Every name for which `is_hooked` can hold."""
+    keys = (*SIZED_OPS, "aten.view", "aten.copy_", *(key for policy in policies for key in policy.named_keys))
+    return {*names_with_kernel(dispatch_key), *names_with_kernel("CPU"), *_overloads(keys)}

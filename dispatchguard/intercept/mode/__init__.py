@@ -1,0 +1,1 @@
+"""The dispatch mode behind `guard()`."""

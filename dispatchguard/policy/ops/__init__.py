@@ -1,0 +1,1 @@
+"""Facts about ATen that hold on every device."""

@@ -1,0 +1,67 @@
+"""What an operator means for the device: a job, a copy, mere metadata, or a bundle of other ops."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, Operator
+from dispatchguard.policy.ops.names import aten
+
+
+class Role(Enum):
+    KERNEL = "runs a kernel on the device"
+    MISSING = "has no kernel for the device"
+    TRANSFER = "copies data"
+    ALLOCATION = "allocates without computing"
+    RETYPING = "puts a dtype over existing bytes"
+    COMPOSITE_EXPLICIT = "calls other ops, below autograd"
+    COMPOSITE_IMPLICIT = "calls other ops, above autograd"
+    UNGUARDED = "dispatches no job that the guard could judge"
+
+
+TRANSFERS = aten("copy_ _to_copy clone")
+GATHERS = aten("index_select index cat")
+# What these write is what they read, or a given value, so the bits alone matter.
+DATA_MOVERS = GATHERS | aten(
+    "clone copy_ embedding gather take masked_select flip roll repeat stack where tril tril_ triu triu_ fill_ zero_ "
+    "masked_fill masked_fill_ masked_scatter masked_scatter_ index_fill index_fill_ index_copy index_copy_ "
+    "index_put index_put_ _index_put_impl_ scatter scatter_ put put_ constant_pad_nd pixel_shuffle pixel_unshuffle"
+)
+# Arguments that pick elements, and are no data themselves.
+SELECTORS = frozenset({"index", "indices", "mask", "condition", "offsets", "target", "targets"})
+ALLOCATIONS = aten("empty empty_strided")
+# `_copy_from` is how `copy_`, which has been judged already, reaches Metal.
+NOT_JOBS = aten(
+    "_unsafe_view is_set_to is_same_size is_pinned _pin_memory record_stream _efficientzerotensor _fused_sdp_choice "
+    "_resize_output_ _assert_tensor_metadata _has_same_storage_numel "
+    "_has_compatible_shallow_copy_type _copy_from _copy_from_and_resize"
+)
+# Collectives write later, from another thread and without saying so: a CPU copy would lose what they write.
+NEVER_ROUTED = frozenset(
+    {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "prim", "profiler"}
+)
+
+
+def role_of(op: Operator, dispatch_key: str | None) -> Role:
+    """Without a dispatch key there is no table to ask, as for an exported graph: whatever computes is a job."""
+    if op.namespace in NEVER_ROUTED or op.packet in NOT_JOBS:
+        return Role.UNGUARDED
+    if op.name == "aten.view.dtype" or op.packet == "aten.set_":
+        return Role.RETYPING
+    if op.packet in ALLOCATIONS and not op.written:
+        return Role.ALLOCATION
+    if op.packet in TRANSFERS and op.overload_name == "default":
+        return Role.TRANSFER
+    native = dispatch_key is None or op.has_kernel(dispatch_key)
+    if not native and op.has_kernel(IMPLICIT):
+        return Role.COMPOSITE_IMPLICIT
+    if op.is_view or "inplace_view" in op.tags:
+        return Role.UNGUARDED
+    if native:
+        return Role.KERNEL
+    if op.has_kernel(EXPLICIT):
+        return Role.COMPOSITE_EXPLICIT
+    # A structured op's composite kernel only allocates and calls its out= form, which is as missing as it is.
+    if op.has_kernel("CPU"):
+        return Role.MISSING
+    return Role.COMPOSITE_EXPLICIT if op.has_kernel(STRUCTURED) else Role.UNGUARDED

@@ -1,0 +1,104 @@
+"""CPU versions of the ops that exist for MPS alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatchguard._torch.dispatch import AUTOGRAD, VERSION_COUNTING, keys_allowed
+from dispatchguard._torch.tensors import attention_math, lstm
+from dispatchguard.errors import GuardError
+from dispatchguard.policy.ops.call import Call
+
+aten = torch.ops.aten
+_LSTM_OPTIONS = ("has_biases", "num_layers", "dropout", "train", "bidirectional", "batch_first")
+
+
+def _linear_backward(call: Call) -> tuple[Tensor | None, ...]:
+    features, grad, weight, wanted = call["self"], call["grad_output"], call["weight"], call["output_mask"]
+    matrix = weight if weight.dim() == 2 else weight.unsqueeze(0)
+    rows = features.shape[:-1].numel()  # not -1, which is ambiguous when there are no features
+    grad_rows = grad.reshape(rows, matrix.shape[0])
+    return (
+        (grad_rows @ matrix.conj()).reshape(features.shape) if wanted[0] else None,
+        (grad_rows.T @ features.reshape(rows, matrix.shape[1]).conj()).reshape(weight.shape) if wanted[1] else None,
+        grad_rows.sum(0) if wanted[2] else None,
+    )
+
+
+def _max_pool2d_backward(call: Call) -> Tensor:
+    window = [call[name] for name in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")]
+    _, indices = aten.max_pool2d_with_indices(call["self"], *window)
+    return aten.max_pool2d_with_indices_backward(call["grad_output"], call["self"], *window, indices)
+
+
+def _attention(call: Call) -> tuple[Tensor, Tensor]:
+    arguments = {name: call[name] for name in call.op.arguments}
+    # The CPU op adds its mask to the scores, whatever the mask's dtype.
+    if (mask := call["attn_mask"]) is not None and mask.dtype == torch.bool:
+        arguments["attn_mask"] = torch.zeros_like(mask, dtype=call["query"].dtype).masked_fill_(~mask, -torch.inf)
+    return attention_math(**arguments)
+
+
+def _geometry(call: Call) -> tuple[Any, ...]:
+    extra = call.get("output_padding")
+    return call["stride"], call["padding"], call["dilation"], extra is not None, extra or [0], call["groups"]
+
+
+def _convolution(call: Call) -> Tensor:
+    return aten.convolution(call["self"], call["weight"], call.get("bias"), *_geometry(call))
+
+
+def _convolution_backward(call: Call) -> tuple[Tensor, ...]:
+    grad, wanted = call["grad_output"], call["output_mask"]
+    tensors = grad, call["self"], call["weight"]
+    return aten.convolution_backward(*tensors, [grad.shape[1]], *_geometry(call), [*wanted, False][:3])[: len(wanted)]
+
+
+def _run_lstm(call: Call, tensors: list[Tensor], seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return lstm(tensors[0], tensors[1:3], tensors[3:], *(call[name] for name in _LSTM_OPTIONS))
+
+
+def _lstm(call: Call) -> tuple[Tensor, ...]:
+    """In place of Metal's saved states, returns the dropout seed and two empty tensors.
+
+    The empty ones bring the backward op to the CPU too, where the seed lets it repeat this pass.
+    """
+    seed = (
+        torch.randint(1 << 24, (1,), device="cpu")
+        if call["dropout"] and call["train"]
+        else torch.zeros(1, device="cpu")
+    )
+    nothing = call["input"].new_empty(0)
+    return *_run_lstm(call, [call["input"], *call["hx"], *call["params"]], int(seed)), seed.float(), nothing, nothing
+
+
+def _lstm_backward(call: Call) -> tuple[Any, ...]:
+    ran_here = call["cell_state_fwd"].numel() == 0 and call["z_state"].numel() == 1
+    if call["dropout"] and call["train"] and not ran_here:
+        raise GuardError(f"{call} cannot repeat the device's dropout on the CPU. Route aten._lstm_mps there as well.")
+    with keys_allowed(AUTOGRAD | VERSION_COUNTING), torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in (call["input"], *call["hx"], *call["params"])]
+        outputs = _run_lstm(call, leaves, int(call["z_state"]) if ran_here else 0)
+        given = (call[name] for name in ("grad_y", "grad_hy", "grad_cy"))
+        seeds = [torch.zeros_like(out) if grad is None else grad for out, grad in zip(outputs, given, strict=True)]
+        grads = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+    return grads[0], list(grads[1:3]), list(grads[3:])
+
+
+MPS_ONLY_CPU_KERNELS: dict[str, Callable[[Call], Any]] = {
+    "aten.linear_backward": _linear_backward,
+    "aten.max_pool2d_backward": _max_pool2d_backward,
+    "aten._scaled_dot_product_attention_math_for_mps": _attention,
+    "aten._mps_convolution": _convolution,
+    "aten._mps_convolution_transpose": _convolution,
+    "aten.mps_convolution_backward": _convolution_backward,
+    "aten.mps_convolution_transpose_backward": _convolution_backward,
+    "aten._lstm_mps": _lstm,
+    "aten.lstm_mps_backward": _lstm_backward,
+}

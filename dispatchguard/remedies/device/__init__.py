@@ -1,0 +1,1 @@
+"""Remedies that keep a call on the device."""

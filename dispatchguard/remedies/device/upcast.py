@@ -1,0 +1,114 @@
+"""Computes in a wider dtype, and casts the results back."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatchguard._torch.operators import Argument
+from dispatchguard.policy.ops.call import NUMBERS, Call
+from dispatchguard.policy.ops.names import parse_dtype
+from dispatchguard.policy.ops.roles import SELECTORS, TRANSFERS
+from dispatchguard.policy.rules.schema import Entry
+from dispatchguard.remedies.raw_bytes import rounded
+from dispatchguard.remedies.substitution import run_with_substitutes
+
+_FLOATS = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+_SMALL_INTEGERS = dict.fromkeys((torch.int8, torch.uint8, torch.int16, torch.uint16), torch.int32)
+_WIDER = _FLOATS | _SMALL_INTEGERS | dict.fromkeys((torch.int32, torch.uint32), torch.int64)
+
+# Their answers depend on the dtype's own spacing or range, so a wider dtype gives a different one.
+_TIED_TO_DTYPE = ("nextafter", "nan_to_num", "uniform", "rand", "random", "randint", "rand_like", "randint_like")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def upcast(call: Call, entry: Entry) -> Any:
+    if call.op.packet in TRANSFERS:
+        return convert_by_bits(call)
+    name = call.op.packet.removeprefix("aten.").removesuffix("_")
+    data = [tensor for argument, tensor in call.tensors if _is_data(argument, tensor) and not argument.is_out]
+    asked = {key: call[key] for key, argument in call.op.arguments.items() if "ScalarType" in argument.type}
+    present = {tensor.dtype for tensor in data} | set(asked.values())
+    named = set(map(parse_dtype, getattr(entry, "dtypes", ())))
+    narrow = present & _WIDER.keys() & (named or (present & _FLOATS.keys()) or _SMALL_INTEGERS.keys())
+    if not narrow or name in _TIED_TO_DTYPE:
+        return NotImplemented
+    # In anything but an elementwise op, an int64 result may be an index or a sum, which must not be narrowed.
+    if any(_WIDER[dtype] == torch.int64 for dtype in narrow) and "pointwise" not in call.op.tags:
+        return NotImplemented
+
+    usual = call.get("dtype") or call.get("out_dtype") or call.get("input_dtype") or _promoted(data)
+    changes: dict[str, Any] = {key: _WIDER[dtype] for key, dtype in asked.items() if dtype in narrow}
+    if call.get("half_to_float"):
+        changes["half_to_float"], usual = False, torch.float32
+    if name in _COMPARISONS and usual in _FLOATS:
+        # The CPU rounds a scalar to the tensor's dtype before it compares.
+        if type(other := call["other"]) in NUMBERS:
+            changes["other"] = rounded(other, usual)
+        else:
+            changes.update({key: call[key].to(usual) for key in ("self", "other")})
+
+    def widen(argument: Argument, tensor: Tensor) -> Tensor:
+        return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in narrow and _is_data(argument, tensor) else tensor
+
+    def cast_back(position: int, result: Tensor) -> Tensor:
+        # A norm with float32 parameters returns its input's dtype first, and the parameters' after that.
+        follows_input = position == 0 and "norm" in name and isinstance(call.get("input"), Tensor)
+        wanted = call["input"].dtype if follows_input else usual
+        if (wide := _WIDER.get(wanted)) is None:
+            return result
+        if result.dtype == wide:
+            return result.to(wanted)
+        return result.to(wanted.to_real()) if result.dtype == wide.to_real() else result
+
+    return run_with_substitutes(call.replace(**changes), widen, Tensor.copy_, cast_back)
+
+
+def _is_data(argument: Argument, tensor: Tensor) -> bool:
+    return argument.name not in SELECTORS or tensor.is_floating_point()  # the `target` of mse_loss selects nothing
+
+
+def _promoted(tensors: list[Tensor]) -> torch.dtype:
+    """Torch's promotion: a 0-dim tensor counts only where it is of a higher kind than the rest."""
+    leading = [tensor.dtype for tensor in tensors if tensor.dim()] or [tensor.dtype for tensor in tensors]
+    dtype = reduce(torch.promote_types, leading)
+    for scalar in tensors:
+        if not torch.can_cast(scalar.dtype, dtype):
+            dtype = torch.promote_types(dtype, scalar.dtype)
+    return dtype
+
+
+_QUIET_NAN = 0x7FC0
+
+
+def convert_by_bits(call: Call) -> Any:
+    """Serves a converting `_to_copy` or `copy_`."""
+    if call.op.packet == "aten.copy_":
+        target, source = call["self"], call["src"]
+        dtype = target.dtype
+    elif call.op.packet == "aten._to_copy":
+        target, source = None, call["self"]
+        dtype = call["dtype"] or source.dtype
+    else:
+        return NotImplemented
+    if (source.dtype == torch.bfloat16) == (dtype == torch.bfloat16) or source.is_neg():
+        return NotImplemented
+    converted = _narrow(source.float()) if dtype == torch.bfloat16 else _widen(source).to(dtype)
+    if target is not None:
+        return target.copy_(converted)
+    if (memory_format := call["memory_format"]) in (None, torch.preserve_format):
+        return converted
+    return converted.contiguous(memory_format=memory_format)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return (tensor.view(torch.int16).to(torch.int32) << 16).view(torch.float32)
+
+
+def _narrow(tensor: Tensor) -> Tensor:
+    bits = tensor.resolve_neg().view(torch.int32)
+    to_nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return to_nearest_even.masked_fill(tensor != tensor, _QUIET_NAN).to(torch.int16).view(torch.bfloat16)

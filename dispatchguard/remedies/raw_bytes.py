@@ -1,0 +1,143 @@
+"""Moves bytes between the host and the device without asking the device to understand them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatchguard._torch.dispatch import modes_lifted
+from dispatchguard._torch.tensors import negated_view
+from dispatchguard.errors import GuardError
+from dispatchguard.policy.ops.shapes import span
+
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Every device allocates and copies these itself.
+NATIVE_DTYPES = frozenset({torch.float32, torch.float16, torch.bool, torch.int8, *INTEGERS.values()})
+# Whether Metal copies more than 2 GiB at once is not known.
+CHUNK_BYTES = 1 << 30
+MAX_STRIDED_RANK = 8
+# Below this, a copy is quicker than setting up an alias.
+SMALL_BYTES = 1 << 16
+_ONE_INTEGER_EACH = NATIVE_DTYPES | {torch.float64, torch.bfloat16}
+
+
+def _on_host(value: complex, dtype: torch.dtype) -> Tensor:
+    return torch.full((), value, dtype=dtype, device="cpu")
+
+
+def bit_pattern(value: complex, dtype: torch.dtype) -> Any:
+    with modes_lifted():  # a constant, even while a graph is being traced
+        return _on_host(value, dtype).view(INTEGERS[dtype.itemsize]).item()
+
+
+def rounded(value: complex, dtype: torch.dtype) -> Any:
+    with modes_lifted():
+        return _on_host(value, torch.complex128 if dtype.is_complex else torch.float64).to(dtype).item()
+
+
+def byte_offset(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of storage, each once, in whatever order."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def with_lazy_bits_of(model: Tensor, tensor: Tensor) -> Tensor:
+    """Flips the conjugate and negative flags that `model` has. No data changes."""
+    if model.is_conj():
+        tensor = tensor.conj()
+    return negated_view(tensor) if model.is_neg() else tensor
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view of what is stored, in a dtype that every device can copy."""
+    tensor = with_lazy_bits_of(tensor, tensor)
+    if tensor.dtype in NATIVE_DTYPES:
+        return tensor
+    if tensor.dtype == torch.complex128:
+        tensor = torch.view_as_real(tensor)
+    return tensor.view(INTEGERS[tensor.element_size()])
+
+
+def is_small_and_plain(tensor: Tensor) -> bool:
+    is_plain = tensor.dtype in _ONE_INTEGER_EACH and tensor.layout is torch.strided and not tensor.is_neg()
+    return is_plain and tensor.nbytes < SMALL_BYTES and tensor.is_contiguous() and tensor.dim() <= MAX_STRIDED_RANK
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """A small and plain tensor's copy on the other side."""
+    dtype = tensor.dtype
+    if dtype in NATIVE_DTYPES:
+        return tensor.to(device)
+    if not tensor.is_cpu:
+        return tensor.view(INTEGERS[dtype.itemsize]).cpu().view(dtype)
+    check_storage(dtype, device)
+    return tensor.view(INTEGERS[dtype.itemsize]).to(device).view(dtype)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """The tensor with each expanded dimension cut to one element."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, strides, strict=True)]
+    return tensor.as_strided(shape, strides)
+
+
+def copy_bits(target: Tensor, source: Tensor) -> None:
+    """Copies what is stored, between tensors of one dtype and shape. Lazy flags play no part."""
+    target, source = as_bits(target), as_bits(source)
+    is_modest = target.nbytes <= CHUNK_BYTES and target.dim() <= MAX_STRIDED_RANK
+    if is_modest or target.stride() != source.stride() or not is_dense(target):
+        target.copy_(source)
+        return
+    flat_target, flat_source = (tensor.as_strided((tensor.numel(),), (1,)) for tensor in (target, source))
+    step = CHUNK_BYTES // target.element_size()
+    for start in range(0, target.numel(), step):
+        flat_target[start : start + step].copy_(flat_source[start : start + step])
+
+
+def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialised tensor of any dtype, the device's allocator seeing bytes alone where it must."""
+    if dtype in NATIVE_DTYPES:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    check_storage(dtype, device)
+    return _over_bytes(shape, strides, dtype, device)
+
+
+def _over_bytes(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    raw = torch.empty(span(shape, strides) * dtype.itemsize, dtype=torch.uint8, device=device)
+    return raw.view(dtype).as_strided(shape, strides)
+
+
+@cache
+def check_storage(dtype: torch.dtype, device: torch.device) -> None:
+    """That Metal lets such views through is not documented, so it is tried once before it is relied on."""
+    if device.type == "meta":
+        return
+    sent = torch.arange(6 * dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype).view(2, 3)
+    received = torch.empty_like(sent.T)
+    problem = f"{device} cannot hold {dtype} as raw bytes. Use another dtype, or keep this tensor on the CPU."
+    try:
+        held = _over_bytes(sent.shape, sent.stride(), dtype, device)
+        copy_bits(held, sent)
+        copy_bits(received, held.T)
+    except (RuntimeError, TypeError) as error:
+        raise GuardError(problem) from error
+    if not torch.equal(as_bits(received), as_bits(sent.T)):
+        raise GuardError(problem)
+
+
+def tensor_over(storage: torch.UntypedStorage, start: int, model: Tensor) -> Tensor:
+    """A CPU tensor laid out like `model`, from byte `start` of a host storage."""
+    tensor = torch.empty(0, dtype=model.dtype, device="cpu")
+    tensor.set_(storage, start // model.element_size(), model.shape, model.stride())
+    return with_lazy_bits_of(model, tensor)

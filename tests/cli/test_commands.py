@@ -1,0 +1,100 @@
+"""`dispatchguard run`, `rules`, `explain` and `doctor`."""
+
+from pathlib import Path
+
+import pytest
+from support import run_command, run_python
+
+from dispatchguard.cli import main
+
+PROGRAM = """
+import sys, torch
+print(sys.argv[1:], __name__, torch.ones(0, device="mps").sum().item())
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("how", [["program.py"], ["-m", "program"]])
+def test_run_keeps_arguments_and_exit_code(tmp_path, how):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    child = run_command("run", "--simulate", *how, "--strict", "-m", "a b", "--", "-h", cwd=tmp_path)
+    assert (child.returncode, child.stdout) == (3, "['--strict', '-m', 'a b', '--', '-h'] __main__ 0.0\n"), child.stderr
+    assert "program.py:3" in child.stderr
+
+
+def test_run_shows_the_programs_own_error_and_the_report(tmp_path):
+    (tmp_path / "program.py").write_text("import torch\ntorch.special.log_ndtr(torch.eye(2, device='mps'))")
+    child = run_command("run", "--simulate", "--strict", tmp_path / "program.py")
+    assert child.returncode == 1
+    for part in ('program.py", line 2', "GuardError", "1 intervention"):
+        assert part in child.stderr
+
+
+def test_the_example_shows_all_three_guards():
+    child = run_command("run", "--simulate", Path(__file__).parents[2] / "examples" / "three_guards.py")
+    assert child.returncode == 0, child.stderr
+    for rule in ("| empty", "mps-dimension-limit", "mps-float64"):
+        assert rule in child.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["run"], "name a script"),
+        (["run", "gone.py"], "there is no file gone.py"),
+        (["run", "-m", "no_such_module"], "there is no module"),
+        (["explain", "aten.summ"], "did you mean 'aten.sum'"),
+        (["explain", "sum", "--dtype", "float17"], "did you mean"),
+        (["explain", "sum", "--shape", "big"], "describes no tensor"),
+        (["explain", "sum", "--arg=keepdin=true"], "did you mean 'keepdim'"),
+        (["rules", "--device", "tpu"], "cannot guard device 'tpu'"),
+    ],
+)
+def test_a_mistake_gets_one_line(device, capsys, monkeypatch, arguments, expected):
+    monkeypatch.syspath_prepend("")
+    assert main(arguments) == 2
+    assert expected in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_help_does_not_import_torch():
+    code = (
+        "import sys\nfrom dispatchguard.cli import main\ntry: main(['--help'])\nfinally: print('torch' in sys.modules)"
+    )
+    assert run_python(code).stdout.endswith("False\n")
+
+
+def test_rules_lists_what_is_active(device, capsys, rule_file):
+    old = rule_file('ops = ["sin"]', 'action = "cpu"', 'torch = "<2"', id="[red]old")
+    main(["rules", "--rules", str(old), "--ignore", "mps-rank-limit"])
+    active = capsys.readouterr().out
+    main(["rules", "--rules", str(old), "--ignore", "mps-rank-limit", "--all"])
+    everything = capsys.readouterr().out
+    assert "mps-dimension-limit" in active
+    for text in ("[red]old (not here)", "mps-rank-limit (ignored)"):
+        assert text in everything
+        assert text.split()[0] not in active
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("aten.special_log_ndtr", "runs on the CPU [missing-kernel]"),
+        ("mm --dtype torch.float64", "runs on the CPU [mps-float64]"),
+        ("mm", "runs on the device"),
+        ("bitwise_not --dtype int32 --shape 0", "without a device job [empty]"),
+        ("ones --shape 2147483650", "raises OversizeError [mps-dimension-limit]"),
+        ("matmul", "aten.mm"),
+        ("neg", "is trusted"),
+        ("argmax --dtype bfloat16 --rules mps-no-bfloat16 --arg keepdim=True", "stays on the device, by upcast"),
+    ],
+)
+def test_explain(device, capsys, arguments, expected):
+    assert main(["explain", *arguments.split()]) == 0
+    assert expected in capsys.readouterr().out
+
+
+def test_doctor():
+    child = run_command("doctor", DISPATCHGUARD="yes")
+    assert child.returncode == 0, child.stdout + child.stderr
+    cells = dict(map(str.strip, line.split("|")) for line in child.stdout.splitlines() if "|" in line)
+    assert (cells["DISPATCHGUARD"], cells["pytest plugin"], cells["enable(): float64"]) == ("on", "registered", "ok")

@@ -1,0 +1,152 @@
+"""`enable()` covers the whole process, and `disable()` puts everything back."""
+
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import assert_like_cpu, counts, run_python, sample
+from torch.utils.flop_counter import FlopCounterMode
+
+import dispatchguard
+from dispatchguard._torch.operators import find_operator
+from dispatchguard.backend import BACKENDS
+from dispatchguard.intercept.hooks.table import table_for
+from dispatchguard.policy.ops.roles import Role, role_of
+
+
+@pytest.fixture
+def key(device, no_live_tensors):
+    return BACKENDS[device].dispatch_key
+
+
+@pytest.fixture
+def trusting(key):
+    """`enable()` as users get it, whatever the device does on empty jobs."""
+    yield dispatchguard.enable
+    dispatchguard.disable()
+
+
+def without_kernel(device):
+    return torch.special.log_ndtr(sample(3, 3, device=device))
+
+
+def enters_a_hook(function):
+    files = []
+    sys.setprofile(lambda frame, event, _: files.append(frame.f_code.co_filename))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return any(file.endswith("hook.py") for file in files)
+
+
+def test_covers_threads_that_were_there_before(hooks, device):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with hooks() as guard:
+            pool.submit(assert_like_cpu, without_kernel, device).result()
+    assert counts(guard) == {"special_log_ndtr": 1}
+
+
+def test_disable_restores_torch(hooks, device, key):
+    def state():
+        kernels = set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
+        return kernels, vars(torch.library.Library)["impl"], torch._C._set_default_dtype
+
+    before = state()
+    with warnings.catch_warnings(action="error"), hooks():
+        assert state() != before
+    assert state() == before
+    with pytest.raises(NotImplementedError):
+        without_kernel(device)
+    dispatchguard.disable()
+
+
+def test_a_second_enable_replaces_the_first(hooks, device):
+    with hooks(strict=True) as first, hooks() as second:
+        without_kernel(device)
+    assert (counts(first), counts(second)) == ({}, {"special_log_ndtr": 1})
+
+
+def test_a_failed_enable_leaves_the_first_in_place(hooks, device):
+    with hooks():
+        with pytest.raises(dispatchguard.RuleError):
+            dispatchguard.enable(rules=["no-such-pack"])
+        assert_like_cpu(without_kernel, device)
+
+
+def test_cpu_ops_views_and_trusted_ops_never_enter_python(trusting, device):
+    host, matrix = sample(3, 3), sample(3, 3, device=device)
+    trusting()
+    assert enters_a_hook(lambda: matrix @ matrix)
+    assert not enters_a_hook(lambda: (host @ host, torch.ones(3), host.double(), matrix.T[1:].view(2, 3), matrix.neg()))
+
+
+@pytest.mark.parametrize("option", ["strict", "verify", "rules"])
+def test_what_ends_trust(trusting, device, rule_file, option):
+    vector = sample(3, device=device)
+    trusting(**{option: option != "rules" or [rule_file('ops = ["neg"]', 'dtypes = ["int8"]', 'action = "cpu"')]})
+    assert enters_a_hook(vector.neg)
+
+
+def test_the_right_ops_are_hooked(trusting, key):
+    policy = trusting().engine().policy
+    hooked = {find_operator(name) for name in table_for(key).hooked_names() if name.startswith("aten::")}
+    assert not [op for op in hooked if role_of(op, key) in (Role.UNGUARDED, Role.COMPOSITE_IMPLICIT)]
+    everything = [find_operator(name) for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    unhooked = {op for op in everything if role_of(op, key) in (Role.KERNEL, Role.MISSING)} - hooked
+    assert unhooked
+    assert all(op.packet in policy.trusted_keys or op.name.lower() in policy.trusted_keys for op in unhooked)
+    assert not [op for op in unhooked if "bitwise_not" in op.name]
+
+
+def test_a_custom_op_defined_later(hooks, device):
+    with hooks() as guard:
+
+        @torch.library.custom_op("hooks_test::triple", mutates_args=(), device_types="cpu")
+        def triple(x: torch.Tensor) -> torch.Tensor:
+            return x * 3
+
+        assert_like_cpu(lambda d: triple(sample(3, device=d)), device)
+    assert counts(guard) == {"triple": 1}
+
+
+def test_an_op_registered_from_native_code(hooks, device):
+    with hooks() as guard:
+        library = torch._C._dispatch_library("DEF", "hooks_native", "")  # as an extension's initialiser does
+        library.define("triple(Tensor x) -> Tensor")
+        library.impl("triple", "CPU", lambda x: x * 3, False)
+        assert_like_cpu(lambda d: torch.ops.hooks_native.triple(sample(3, device=d)), device)
+    assert counts(guard) == {"triple": 1}
+
+
+def test_a_device_kernel_that_comes_and_goes(hooks, device, key):
+    def ran_on_device(matrix):
+        return matrix.clone()
+
+    with hooks() as guard:
+        without_kernel(device)
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("special_log_ndtr", ran_on_device, key)
+            assert torch.equal(without_kernel(device).cpu(), sample(3, 3))
+        assert_like_cpu(without_kernel, device)
+    assert counts(guard) == {"special_log_ndtr": 2}
+
+
+def test_python_kernels_are_reached_while_a_mode_is_switched_off(hooks, device):
+    with hooks(), FlopCounterMode(display=False):
+        assert torch.tensor([1.0], device=device).tolist() == [1]
+    with FlopCounterMode(display=False):
+        assert torch.tensor([1.0], device=device).tolist() == [1]
+
+
+def test_enabling_before_the_simulator_is_there():
+    child = run_python("""
+        import torch, dispatchguard, dispatchguard.simulator
+        dispatchguard.enable()
+        dispatchguard.simulator.install_if_needed()
+        print(torch.ones(0, device="mps").sum().item())
+    """)
+    assert child.stdout == "0.0\n", child.stderr

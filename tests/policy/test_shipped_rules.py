@@ -1,0 +1,132 @@
+"""Every shipped rule is checked by its own `example` and `near_miss`; a new rule needs no new test."""
+
+import itertools
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from rule_reference import reference
+
+from dispatchguard.policy.decide import decide
+from dispatchguard.policy.ops.call import Call, tensors_in
+from dispatchguard.policy.ops.names import Catalogue, op_key
+from dispatchguard.policy.ops.shapes import span
+from dispatchguard.policy.policy import policy_for
+from dispatchguard.policy.rules.examples import example_call
+from dispatchguard.policy.rules.loading import SHIPPED, load, shipped_names
+from dispatchguard.policy.rules.validation import check_pack
+from dispatchguard.policy.screen import screen_for
+from dispatchguard.policy.target import Target
+from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
+
+RULES = [pytest.param(name, rule, id=rule.id) for name in shipped_names() for rule in load(name).pack.rule]
+TORCH = [f"2.{minor}.0" for minor in range(10, 30)]
+MACOS = ["26.5", "14.5", "15.0", "26.2", "27.0"]
+NAMESPACES = Catalogue().namespaces
+
+
+def is_loaded(rule):
+    return op_key(rule.example.op).partition(".")[0] in NAMESPACES
+
+
+def target_inside(name, rule):
+    chip = rule.chips[0] if rule.chips else "Apple M4"
+    targets = (
+        Target(name, frozenset({"meta"}), None, release, macos, chip, rule.scope == "compiled")
+        for release, macos in itertools.product(TORCH, MACOS)
+    )
+    return next(target for target in targets if target.is_covered_by(rule))
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_pack_is_valid_and_sourced(name):
+    loaded = load(name)
+    check_pack(loaded, set(loaded.pack.composites_with_kernels) or None)
+    assert [rule.id for rule in loaded.pack.rule if not rule.source.startswith("https://")] == []
+    assert [rule.id for rule in loaded.pack.rule if not (rule.example and rule.near_miss)] == []
+
+
+@pytest.mark.parametrize(("name", "rule"), RULES)
+def test_rule_decides_its_example_and_not_its_near_miss(name, rule):
+    if not is_loaded(rule):
+        pytest.skip("the op's library is not imported")
+    policy = policy_for(target_inside(name, rule))
+
+    def deciding_id(example):
+        call = example_call(example)
+        verdict = decide(policy, policy.plan(call.op), call)
+        return verdict and verdict.entry.id
+
+    assert deciding_id(rule.example) == rule.id
+    assert deciding_id(rule.near_miss) != rule.id
+    call = example_call(rule.example)
+    assert not screen_for(policy, policy.plan(call.op))(call.args, call.kwargs)
+
+
+def test_reference_is_current():
+    written = (Path(__file__).parents[2] / "docs" / "rule-reference.md").read_text(encoding="utf-8")
+    assert written == reference(), "run: python tools/rule_reference.py > docs/rule-reference.md"
+
+
+# The CPU has no answer for these: test_chunk_and_decompose.py covers histc, and LSTM needs Metal's states.
+NO_REFERENCE = {"mps-histc-integers", "mps-linear-mixed-dtypes", "mps-lstm-backward-strided"}
+
+
+def is_small(rule):
+    return all(span(tensor.shape, tensor.stride()) < 2**21 for _, tensor in example_call(rule.example).tensors)
+
+
+RUNNABLE = [
+    rule for rule in load("mps").pack.rule if rule.id not in NO_REFERENCE and is_loaded(rule) and is_small(rule)
+]
+
+
+def filled_in(call, device):
+    """The example with data, its strides and offsets kept."""
+    generator = torch.Generator().manual_seed(0)
+
+    def fill(argument, model):
+        count = model.storage_offset() + span(model.shape, model.stride())
+        values = torch.rand(count, generator=generator)
+        if model.dtype == torch.bool:
+            values = values > 0.5
+        elif model.dtype == torch.int64:
+            values = torch.randint(-(2**40), 2**40, (count,), generator=generator)
+        elif model.dtype in (torch.uint16, torch.int32):
+            values = values * 1000
+        elif call.get("beta") == 0 and argument.name == "self":
+            values.fill_(math.nan)
+        storage = values.to(model.dtype).to("cpu" if model.is_cpu else device)
+        return storage.as_strided(model.shape, model.stride(), model.storage_offset())
+
+    call = call.map_tensors(fill)
+    return call.replace(device=torch.device(device)) if call.get("device") else call
+
+
+def pack_of_only(rule, folder):
+    """The rule's own text without its ranges, so that it fires on whatever runs this test."""
+    head, *blocks = re.split(r"^(?=\[\[)", (SHIPPED / "mps.toml").read_text(encoding="utf-8"), flags=re.MULTILINE)
+    block = next(block for block in blocks if f'id = "{rule.id}"\n' in block)
+    path = folder / "only.toml"
+    path.write_text(head + re.sub(r"^(torch|macos|chips|scope) = .*", "", block, flags=re.MULTILINE), encoding="utf-8")
+    return path
+
+
+@pytest.mark.parametrize("rule", RUNNABLE, ids=lambda rule: rule.id)
+def test_example_gives_the_cpu_answer(rule, device, protect, tmp_path):
+    example = example_call(rule.example)
+    expected = MPS_ONLY_CPU_KERNELS.get(example.op.packet, Call.run)(filled_in(example, "cpu"))
+    call = filled_in(example, device)
+    with protect(rules=[pack_of_only(rule, tmp_path)]) as guard:
+        result = call.run()
+
+    actions = {event.rule: event.action for event in guard.report.events}
+    assert actions[rule.id] == rule.action
+    assert rule.action == "cpu" or "cpu" not in actions.values()
+    if "attention" in example.op.name:
+        result, expected = result[0], expected[0]  # Metal leaves the weights undefined
+    for got, wanted in zip(tensors_in(result), tensors_in(expected), strict=True):
+        tolerance = {"rtol": 1e-4, "atol": 1e-4} if wanted.dtype in (torch.float32, torch.complex64) else {}
+        torch.testing.assert_close(got.cpu(), wanted, **tolerance)
