@@ -44,7 +44,7 @@ def _conditions(rule: Rule) -> str:
         f"`{clause}`" for subject, test in tests.items() if test is not None for clause in _clauses(subject, test)
     ]
     if rule.predicate:
-        meaning = inspect.getdoc(PREDICATES[rule.predicate]) or rule.predicate
+        meaning = (inspect.getdoc(PREDICATES[rule.predicate]) or rule.predicate).format(**rule.parameters)
         parts.append(meaning[0].lower() + meaning[1:].partition("\n")[0].rstrip("."))
     return "; ".join(parts) or "always"
 

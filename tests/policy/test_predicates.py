@@ -4,7 +4,7 @@ import pytest
 
 from dispatchguard.policy.rules.examples import example_call
 from dispatchguard.policy.rules.loading import load, shipped_names
-from dispatchguard.policy.rules.predicates import PREDICATES
+from dispatchguard.policy.rules.predicates import PREDICATES, bind
 from dispatchguard.policy.rules.schema import Example
 
 ATTENTION = "_scaled_dot_product_attention_math_for_mps"
@@ -60,7 +60,8 @@ def linear_backward(rows, inputs, outputs):
     ],
 )
 def test_predicate(name, op, args, holds):
-    assert PREDICATES[name](example_call(Example(op=f"aten.{op}", args=args))) is holds
+    rule = next(rule for rule in load("mps").pack.rule if rule.predicate == name)
+    assert bind(PREDICATES[name], rule.parameters)(example_call(Example(op=f"aten.{op}", args=args))) is holds
 
 
 def test_every_predicate_serves_a_shipped_rule():

@@ -1,11 +1,16 @@
 """Rule files as people write them, and as they get them wrong."""
 
+import tomllib
+from pathlib import Path
+
+import msgspec
 import pytest
 import torch
 from support import counts, sample
 
 from dispatchguard import RuleError, guard
-from dispatchguard.policy.rules.loading import MAX_FILE_BYTES
+from dispatchguard.policy.rules.loading import MAX_FILE_BYTES, load
+from dispatchguard.policy.rules.validation import check_pack
 
 CLEAN = """\
 format = 1
@@ -71,6 +76,11 @@ def test_spellings_give_the_same_result(tmp_path, device, content):
         ("[[rule]]", "[rule]", r"write \[\[rule\]\]"),
         ("action", 'torch = "2.13"\naction', "key 'torch': '2.13' is no version range"),
         ("action", 'predicate = "mixed_floats"\naction', "did you mean 'mixed_float_dtypes'"),
+        ("action", "parameters = { max_inner = 3 }\naction", "unknown parameter 'max_inner'; .* take none"),
+        ('"cpu"', '"chunk"\nparameters = { max_element = 3 }', "key 'parameters': .* did you mean 'max_elements'"),
+        ('"cpu"', '"chunk"\nparameters = { max_elements = 0 }', "whole number above 0"),
+        ('"cpu"', '"chunk"\nparameters = { max_elements = "3" }', "key 'parameters': Expected"),
+        ("action", 'predicate = "leading_dim"\nparameters = { last_dims = [1] }\naction', "must be a number"),
         ("action", "result = { elements = 3 }\naction", "key 'result': .* not known in advance"),
         ("action", 'ID = "other"\naction', "differ only in letter case"),
         ("format = 1", "format = 2", "upgrade dispatchguard"),
@@ -160,3 +170,36 @@ def test_users_rules_come_first_and_in_order(protect, device, rule_file):
 def test_a_rule_on_copies_does_not_loop(protect, device, rule_file):
     with protect(rules=[rule_file('ops = ["copy_", "_to_copy", "clone"]', 'action = "cpu"')]):
         assert torch.equal(sample(3).to(device).clone().cpu(), sample(3))
+
+
+@pytest.mark.parametrize(("parameters", "routed"), [("", 1), ("parameters = { LAST_DIMS = 2 }", 3)])
+def test_parameters_reach_the_predicate(protect, device, rule_file, parameters, routed):
+    pack = rule_file('ops = ["cumsum"]', 'predicate = "leading_dim"', parameters, 'action = "cpu"')
+    with protect(rules=[pack]) as active:
+        for dim in range(5):
+            sample(2, 2, 2, 2, 2, device=device).cumsum(dim)
+    assert counts(active) == {"cumsum": routed}
+
+
+def test_chunk_without_parameters_cuts_as_it_did_in_the_first_release(rule_file):
+    (rule,) = load(rule_file('ops = ["mm"]', 'action = "chunk"')).pack.rule
+    assert rule.parameters == {"max_elements": 2**30, "max_inner": 2**14, "max_extent": 2**15, "max_unfolded": 2**26}
+
+
+def holds_all_of(loaded, written):
+    if isinstance(written, dict):
+        return all(
+            holds_all_of(getattr(loaded, key) if isinstance(loaded, msgspec.Struct) else loaded[key.lower()], value)
+            for key, value in written.items()
+        )
+    if isinstance(written, list):
+        return len(loaded) == len(written) and all(map(holds_all_of, loaded, written))
+    return loaded == written
+
+
+@pytest.mark.parametrize("path", sorted((Path(__file__).parent / "format_1").iterdir()), ids=lambda path: path.stem)
+def test_a_released_rule_file_opens_whole(path):
+    loaded = load(path)
+    check_pack(loaded, set(loaded.pack.composites_with_kernels) or None)
+    assert holds_all_of(loaded.pack, tomllib.loads(path.read_text(encoding="utf-8")))
+    assert {entry.id for entry in loaded.pack.entries()} <= {entry.id for entry in load(path.stem).pack.entries()}

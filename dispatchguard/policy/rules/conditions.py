@@ -16,7 +16,7 @@ from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.names import did_you_mean, parse_dtype, plain
 from dispatchguard.policy.ops.shapes import Shape, result_shape, shape_function
 from dispatchguard.policy.rules import vulkan_predicates  # noqa: F401 - adds its predicates
-from dispatchguard.policy.rules.predicates import PREDICATES, Predicate
+from dispatchguard.policy.rules.predicates import PREDICATES, Predicate, bind
 from dispatchguard.policy.rules.schema import Expected, Rule, Test
 
 Check = Callable[[Any], bool]
@@ -170,5 +170,5 @@ def compile_rule(rule: Rule, op: Operator) -> Predicate | None:
     if rule.predicate:
         if (name := plain(rule.predicate)) not in PREDICATES:
             raise RuleError(f"unknown predicate {rule.predicate!r}{did_you_mean(name, PREDICATES)}")
-        checks.append(PREDICATES[name])
+        checks.append(bind(PREDICATES[name], rule.parameters))
     return _all(checks)

@@ -14,6 +14,7 @@ import msgspec
 from dispatchguard.errors import RuleError
 from dispatchguard.policy.ops.names import did_you_mean
 from dispatchguard.policy.rules import schema
+from dispatchguard.policy.rules.parameters import completed
 from dispatchguard.policy.rules.schema import FORMAT, Pack
 
 MAX_FILE_BYTES = 1 << 20
@@ -22,8 +23,9 @@ _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the packs inside the package; an editable install finds them in the checkout.
 SHIPPED = _PACKAGE / "packs" if (_PACKAGE / "packs").is_dir() else _PACKAGE.parent / "rules"
 
+_LENDER = "mps"  # the pack whose numbers stand in for parameters that a rule leaves out
 _CASELESS_VALUES = {"action", "scope", "depends_on"}
-_LISTS_OF_NAMES = {"ops", "dtypes", "chips", "messages"}
+_LISTS_OF_NAMES = {"ops", "dtypes", "chips", "messages", "skips_empty_operands"}
 
 
 class LoadedPack(NamedTuple):
@@ -76,9 +78,16 @@ def _parse(origin: str, content: bytes, shipped: bool) -> LoadedPack:
     if type(written := document.get("format")) is int and written != FORMAT:
         raise RuleError(f"{origin}: format = {written}, but this release reads format {FORMAT}; upgrade dispatchguard")
     try:
-        return LoadedPack(origin, msgspec.convert(document, Pack), shipped)
+        pack = msgspec.convert(document, Pack)
     except msgspec.ValidationError as error:
         raise RuleError(f"{origin}: {_explain(str(error), document)}") from None
+    lenders = pack.rule if shipped and origin == _LENDER else _load_shipped(_LENDER).pack.rule
+    for at, rule in enumerate(pack.rule):
+        try:
+            pack.rule[at] = completed(rule, lenders)
+        except RuleError as error:
+            raise RuleError(f"{origin}: rule {rule.id!r}: key 'parameters': {error}") from None
+    return LoadedPack(origin, pack, shipped)
 
 
 def _tidy(value: Any, origin: str, key: str = "") -> Any:

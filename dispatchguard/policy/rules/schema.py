@@ -10,6 +10,7 @@ FORMAT = 1
 
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
+Parameters = dict[str, int | float | list[int | float]]
 Action = Literal["cpu", "reject", "upcast", "reinterpret", "contiguous", "chunk", "decompose"]
 
 
@@ -65,6 +66,7 @@ class Rule(Entry, kw_only=True):
     operand: Test | None = None
     result: Test | None = None
     predicate: str = ""
+    parameters: Parameters = field(default_factory=dict)
     scope: Literal["always", "eager", "compiled"] = "always"
     example: Example | None = None
     near_miss: Example | None = None
@@ -102,6 +104,7 @@ class Pack(Table):
     description: str = ""
     composites_with_kernels: list[Text] = field(default_factory=list)
     placeholders: list[Text] = field(default_factory=list)
+    skips_empty_operands: list[Text] = field(default_factory=list)
     rule: list[Rule] = field(default_factory=list)
     limit: list[Limit] = field(default_factory=list)
     dtype_gap: list[DtypeGap] = field(default_factory=list)
