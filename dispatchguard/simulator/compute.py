@@ -129,6 +129,8 @@ class Job:
             raise limits.abort("a kernel broken by break_op", self.name)
         if fault == "raise":
             raise RuntimeError(f"Failed to create function state object for: {self.name}")
+        if fault == "complain":
+            raise RuntimeError(f"{self.name}: the simulator has words of its own for refusing this")
         counters.count_job(self.name)
         return fault
 
@@ -141,3 +143,5 @@ class Job:
                     raise limits.abort("an empty result", self.name)
                 if fault == "wrong":
                     result.zero_()
+                if fault == "tail" and position == 0 and result.dim():  # as when an index wraps
+                    result[len(result) * 3 // 4 :].zero_()

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
-_FAULTS = ("abort", "raise", "wrong")
+_FAULTS = ("abort", "raise", "complain", "wrong", "tail")
+_CONDITIONS: dict[str, Callable[[torch.Tensor], bool]] = {
+    "": lambda tensor: True,
+    "strided": lambda tensor: not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg(),
+    "offset": lambda tensor: tensor.storage_offset() != 0,
+    "rank5": lambda tensor: tensor.dim() > 4,
+}
 
 _lock = threading.RLock()  # re-entrant, since the collector can free a buffer in the middle of a count
 _jobs: Counter[str] = Counter()
 _bytes: Counter[str] = Counter()
-_faults: dict[tuple[str, torch.dtype], str] = {}
+_faults: dict[tuple[str, torch.dtype], tuple[str, str]] = {}
 
 
 def jobs(op: str = "") -> int:
@@ -37,14 +43,19 @@ def live_bytes() -> int:
 
 
 def break_op(op: str, dtype: torch.dtype, how: str) -> None:
-    """Make every form of `op` "abort", "raise" or return "wrong" zeros when an operand has `dtype`; "" mends it."""
-    if how and how not in _FAULTS:
-        raise ValueError(f"how must be one of {_FAULTS} or '', not {how!r}")
+    """Break every form of `op` for operands of `dtype`; "" mends it.
+
+    It can "abort", "raise" one of Metal's refusals, "complain" in words of its own, return "wrong" zeros, or lose the
+    "tail" of its result. Add " if strided", " if offset" or " if rank5" to break it for such operands only.
+    """
+    fault, _, condition = how.partition(" if ")
+    if how and (fault not in _FAULTS or condition not in _CONDITIONS):
+        raise ValueError(f"how must be '' or one of {_FAULTS}, with ' if strided|offset|rank5' or not; got {how!r}")
     if not hasattr(torch.ops.aten, op):
         raise ValueError(f"op must be the bare name of an aten op, such as 'cumsum', not {op!r}")
     for name in (op, f"{op}_"):
         if how:
-            _faults[name, dtype] = how
+            _faults[name, dtype] = fault, condition
         else:
             _faults.pop((name, dtype), None)
 
@@ -52,7 +63,11 @@ def break_op(op: str, dtype: torch.dtype, how: str) -> None:
 def planted_fault(op: str, operands: Iterable[torch.Tensor]) -> str | None:
     if not _faults:
         return None
-    return next(filter(None, (_faults.get((op, tensor.dtype)) for tensor in operands)), None)
+    for tensor in operands:
+        fault, condition = _faults.get((op, tensor.dtype), ("", ""))
+        if fault and _CONDITIONS[condition](tensor):
+            return fault
+    return None
 
 
 def count_job(op: str) -> None:

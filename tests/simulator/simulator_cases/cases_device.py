@@ -117,9 +117,26 @@ def test_break_op():
     finally:
         simulator.break_op("cumsum", torch.float32, "")
     assert x.cumsum(0).tolist() == [1, 2]
-    for op, how in (("cumsum", "explode"), ("aten.cumsum", "wrong")):
+    for op, how in (("cumsum", "explode"), ("cumsum", "wrong if big"), ("aten.cumsum", "wrong")):
         with pytest.raises(ValueError, match="must be"):
             simulator.break_op(op, torch.float32, how)
+
+
+@pytest.mark.parametrize(
+    ("condition", "provoke"),
+    [("strided", lambda x: x[::2]), ("offset", lambda x: x[4:]), ("rank5", lambda x: x[:4].view(4, 1, 1, 1, 1))],
+)
+def test_break_op_for_some_operands(condition, provoke):
+    x = ones(8)
+    try:
+        simulator.break_op("neg", torch.float32, f"tail if {condition}")
+        assert (x[:4].neg().tolist(), provoke(x).neg().flatten().tolist()) == ([-1] * 4, [-1, -1, -1, 0])
+        simulator.break_op("neg", torch.float32, f"complain if {condition}")
+        assert x.neg().tolist() == [-1] * 8
+        with pytest.raises(RuntimeError, match="words of its own"):
+            provoke(x).neg()
+    finally:
+        simulator.break_op("neg", torch.float32, "")
 
 
 def test_new_memory_holds_junk():
