@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,23 +13,22 @@ import torch
 from dispatchguard import backend, settings
 from dispatchguard._torch.dispatch import context_decorator, never_compiled
 from dispatchguard._util import fork_safe_lock
+from dispatchguard.backend import BACKENDS
 from dispatchguard.graphs.compile import integration
+from dispatchguard.intercept import overrides, threads
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.hooks.table import all_tables, table_for
 from dispatchguard.intercept.mode import scope
+from dispatchguard.intercept.op_cache import OpCaches
 from dispatchguard.policy.policy import Policy, policy_for
-from dispatchguard.policy.target import backend_named, local_target
+from dispatchguard.policy.target import Target, any_target, backend_named, local_target
 from dispatchguard.report import Report, at_exit
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Source
+from dispatchguard.verification.rule_writer import save_findings
+from dispatchguard.verification.verifier import Verifier
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _verifying_engine() -> type[Engine]:
-    from dispatchguard.verification.verifier import VerifyingEngine  # a guard without verify never imports it
-
-    return VerifyingEngine
 
 
 class Guard:
@@ -39,30 +39,28 @@ class Guard:
         self._device = device
         self._options = options
         self._recorder = Recorder(self.report, *at_exit.requested_reports())
-        self._policy = self._current_policy()  # a bad rule file fails here, before any op runs
-        self._policy.check_allowed(options.allow)
+        self._policy(any_target(backend_named(device))).check_allowed(options.allow)  # fails before any op runs
         self._engine: Engine | None = None
 
-    def _current_policy(self) -> Policy:
-        return policy_for(local_target(backend_named(self._device)), self._options.rules, self._options.ignore)
+    def _policy(self, target: Target) -> Policy:
+        return policy_for(target, self._options.rules, self._options.ignore)
 
     def engine(self) -> Engine | None:
         """None on a machine without the device, where there is nothing to guard."""
-        if self._engine is None:
-            if self._policy.target != local_target(backend_named(self._device)):  # the simulator has come since
-                self._policy = self._current_policy()
-            if key := self._policy.target.dispatch_key:
-                kind = _verifying_engine() if self._options.verify else Engine
-                self._engine = kind(self._policy, self._recorder, table_for(key).keep, self._options)
-                for report in self._recorder.reports:
-                    report.device_jobs = self._engine.device_jobs
+        if self._engine is None and (key := (target := local_target(backend_named(self._device))).dispatch_key):
+            policy = self._policy(target)
+            verifier = Verifier(policy) if self._options.verify else None
+            for report in self._recorder.reports:
+                report.rule_writer = partial(save_findings, {target: verifier.observations}) if verifier else None
+            overrides.install(key)
+            self._engine = Engine(OpCaches(policy), self._recorder, table_for(key).track, self._options, verifier)
         return self._engine
 
     @never_compiled
     def __enter__(self) -> Guard:
-        engine = self.engine()
-        if engine is not None:
-            integration.hold(1)
+        if (engine := self.engine()) is not None:
+            integration.acquire()
+            threads.enter_guard(partial(engine.track, engine.policy, None))
             scope.enter(engine)
         return self
 
@@ -70,7 +68,9 @@ class Guard:
     def __exit__(self, *exception: object) -> None:
         if self._engine is not None:
             scope.leave(self._engine)
-            integration.hold(-1)
+            if scope.innermost() is None:
+                threads.leave_guard()
+            integration.release()
 
     def __call__(self, function: F) -> F:
         if not inspect.iscoroutinefunction(function):
@@ -111,14 +111,17 @@ class _Process:
         backend.on_change(lambda: self.set(self.guard))
 
     def set(self, new: Guard | None, device_is_unused: bool = False) -> None:
+        """`device_is_unused`: leave the device alone until the program's first tensor is about to reach it."""
         with self._lock:
-            engine = new.engine() if new else None
-            served = table_for(engine.policy.target.dispatch_key or "") if engine else None
-            for table in all_tables():
-                table.serve(engine if table is served else None, device_is_unused)
-            if change := (engine is not None) - self._is_active:
-                integration.hold(change)
-            self.guard, self._is_active = new, engine is not None
+            waits = new is not None and device_is_unused and torch.backends.mps.is_built()
+            engine = new.engine() if new and not waits else None
+            for key in {each.dispatch_key for each in BACKENDS.values()} | {table.key for table in all_tables()}:
+                table_for(key).set_engine(engine if engine and engine.policy.target.dispatch_key == key else None)
+            if waits:
+                table_for(BACKENDS["mps"].dispatch_key).await_first_use(partial(self.set, new))
+            if (is_active := waits or engine is not None) != self._is_active:
+                (integration.acquire if is_active else integration.release)()
+            self.guard, self._is_active = new, is_active
 
 
 process = _Process()

@@ -61,7 +61,7 @@ def no_live_tensors(device):
     from dispatchguard.intercept.hooks.table import all_tables
 
     for table in all_tables():
-        table.keepers = {}
+        table.trackers = {}
     dispatchguard.disable()
 
 

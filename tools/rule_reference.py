@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dispatchguard.policy.rules.conditions import keys_given
+from dispatchguard.policy.rules.conditions import TEST_KEYS, keys_given
 from dispatchguard.policy.rules.loading import load, shipped_names
 from dispatchguard.policy.rules.predicates import PREDICATES
 from dispatchguard.policy.rules.schema import DtypeGap, Entry, Kernels, Limit, Refusal, Rule, Test, Trust
@@ -16,7 +16,6 @@ _HEADER = """# Rule reference
 Generated from `rules/*.toml` by `python tools/rule_reference.py > docs/rule-reference.md`.
 Each id links to its evidence and can be given to `ignore`. [Writing rules](rules.md) explains the actions.
 """
-_SIGNS = {"above": ">", "below": "<", "one_of": "in", "none_of": "not in"}
 
 
 def _code(names: Iterable[str]) -> str:
@@ -28,13 +27,14 @@ def _clauses(subject: str, expected: Any) -> Iterator[str]:
         yield f"{subject} = {expected}"
         return
     for key, wanted in keys_given(expected).items():
-        if key in _SIGNS:
-            yield f"{subject} {_SIGNS[key]} {wanted}"
-        elif key == "size":
+        wording = TEST_KEYS[key].wording
+        if isinstance(wanted, dict):
             for dim, size in wanted.items():
-                yield from _clauses(f"{subject}.size({dim})", size)
+                yield from _clauses(wording.format(subject, dim), size)
+        elif "{1}" in wording:
+            yield wording.format(subject, wanted)
         else:
-            yield from _clauses(f"{subject}.{key}", wanted)
+            yield from _clauses(wording.format(subject), wanted)
 
 
 def _conditions(rule: Rule) -> str:

@@ -15,7 +15,11 @@ def private(path: str) -> Any:
     try:
         return attrgetter(path)(torch)
     except AttributeError:
-        raise GuardError(
-            f"dispatchguard needs the private name torch.{path}, which torch {torch.__version__} does not have. "
-            "Upgrade dispatchguard, or install a torch release that its README lists as tested."
-        ) from None
+        raise missing_name(f"torch.{path}") from None
+
+
+def missing_name(name: str) -> GuardError:
+    return GuardError(
+        f"dispatchguard needs the private name {name}, which torch {torch.__version__} does not have. "
+        "Upgrade dispatchguard, or install a torch release that its README lists as tested."
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch.utils._contextlib import context_decorator as context_decorator
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,6 +28,13 @@ _included_keys = private("_C._dispatch_tls_local_include_set")
 _excluded_keys = private("_C._dispatch_tls_local_exclude_set")
 _ForceKeys = private("_C._ForceDispatchKeyGuard")
 _graph_task_id = private("_C._current_graph_task_id")
+current_autograd_node = private("_C._current_autograd_node")
+tracing_state = private("_C._get_tracing_state")
+_set_tracing_state = private("_C._set_tracing_state")
+is_multithreading_enabled = private("_C._is_multithreading_enabled")
+set_multithreading_enabled = private("_C._set_multithreading_enabled")
+_infrastructure_mode = private("_C._get_dispatch_mode")
+_FAKE = private("_C._TorchDispatchModeKey.FAKE")
 _frames = private("_C._dynamo.eval_frame")
 
 Key = private("_C.DispatchKey")
@@ -48,6 +55,7 @@ AUTOGRAD = key_set("AutogradFunctionality", "AutogradOther", "AutogradNestedTens
 VERSION_COUNTING = key_set("ADInplaceOrView")
 ABOVE_KERNELS = AUTOCAST | AUTOGRAD | VERSION_COUNTING
 
+_TRACER = private("_C._dispatch_key_parse")("Tracer")
 LAZY_BITS = (Key.Conjugate, Key.Negative, Key.ZeroTensor)
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -106,3 +114,29 @@ def modes_lifted() -> Iterator[list[Any]]:
 
 def is_in_backward() -> bool:
     return _graph_task_id() != -1
+
+
+def is_faking() -> bool:
+    return _infrastructure_mode(_FAKE) is not None
+
+
+def _switch_tracing(state: Any) -> None:
+    was_excluded = _excluded_keys().has(_TRACER)  # as it is in a mode's handler, and torch asserts that it is not
+    set_key_excluded(_TRACER, False)
+    _set_tracing_state(state)
+    set_key_excluded(_TRACER, was_excluded)
+
+
+def untraced(function: F) -> F:
+    """Hides the function from torch.jit.trace, which records each size that is read and each op."""
+
+    def run(*args: Any) -> Any:
+        if (trace := tracing_state()) is None:
+            return function(*args)
+        try:
+            _switch_tracing(None)
+            return function(*args)
+        finally:
+            _switch_tracing(trace)
+
+    return cast(F, run)

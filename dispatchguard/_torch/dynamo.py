@@ -6,28 +6,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dispatchguard._torch import private
+from dispatchguard._torch import missing_name, private
 
 GUARDS_MODULE = "torch._dynamo.guards"
 AOT_MODULE = "torch._dynamo.backends.common"
 
 _cache_entries = private("_C._dynamo.eval_frame._debug_get_cache_entry_list")
-
-
-def guard_building(module: Any) -> tuple[Any, str]:
-    """The owner and name of what gives each compiled frame its `guard_manager`."""
-    return _member(module, "CheckFunctionManager"), "__init__"
-
-
-def aot_entry(module: Any) -> tuple[Any, str]:
-    """The owner and name of what every backend that lowers to ATen calls, Inductor included."""
-    _member(module, "aot_module_simplified")
-    return module, "aot_module_simplified"
-
-
-def _member(module: Any, name: str) -> Any:
-    # A module that has just been imported is not yet reachable from `torch`; `private` only words the error.
-    return vars(module).get(name) or private(f"{module.__name__.removeprefix('torch.')}.{name}")
 
 
 def last_compiled() -> object:
@@ -44,15 +28,23 @@ def guard_managers() -> Iterator[Any]:
 
 
 def _tracked(name: str) -> list[Any]:
-    # While Dynamo is still being imported, it has compiled nothing.
-    tracker = getattr(sys.modules.get("torch._dynamo.convert_frame"), name, None)
-    return tracker.seen if tracker else []
+    module = sys.modules.get("torch._dynamo.convert_frame")
+    if module is None or getattr(module.__spec__, "_initializing", False):
+        return []  # it has compiled nothing yet
+    return attribute(module, name).seen
+
+
+def attribute(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise missing_name(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
 
 
 def add_check(guard_manager: Any, holds: Callable[[Any], bool], description: str) -> None:
     """Makes a cache entry valid only while `holds`."""
-    if (root := getattr(guard_manager, "root", None)) is None:  # the entry has been invalidated
-        return
+    if (root := attribute(guard_manager, "root")) is None:
+        return  # the entry has been invalidated
     try:
         root.add_lambda_guard(holds, [description], None)
     except TypeError:  # before torch 2.11, it takes no stack

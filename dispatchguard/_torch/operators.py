@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,9 @@ all_operator_names = private("_C._dispatch_get_all_op_names")
 names_with_kernel = private("_C._dispatch_get_registrations_for_dispatch_key")
 is_dispatched = private("_C._dispatch_has_kernel")  # TorchScript adds overloads of its own, such as add.int
 _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
+_dump = private("_C._dispatch_dump")
+# Converting a string on the way in is slower, and imports, which fails at interpreter exit.
+_key_named = cache(private("_C._dispatch_key_parse"))
 _find_schema = private("_C._dispatch_find_schema_or_throw")
 _call_boxed = private("_C._dispatch_call_boxed")
 _takes_numbers = private("_C._should_allow_numbers_as_tensors")
@@ -31,7 +34,10 @@ hooks_without_kernel: set[tuple[str, str]] = set()
 
 
 def has_kernel(qualified_name: str, dispatch_key: str) -> bool:
-    return _has_kernel(qualified_name, dispatch_key) and (qualified_name, dispatch_key) not in hooks_without_kernel
+    return (
+        _has_kernel(qualified_name, _key_named(dispatch_key))
+        and (qualified_name, dispatch_key) not in hooks_without_kernel
+    )
 
 
 def is_defined(qualified_name: str) -> bool:
@@ -95,6 +101,11 @@ class Operator:
 
     def has_kernel(self, dispatch_key: str) -> bool:
         return has_kernel(self.qualified_name, dispatch_key)
+
+    @cached_property
+    def is_structured(self) -> bool:
+        """Whether torchgen builds every form of the op from one shape function and one `out=` kernel."""
+        return self.has_kernel(STRUCTURED) and "RegisterMeta" in _dump(self.qualified_name)
 
     def composite_kernel(self, implicit: bool) -> Callable[..., Any]:
         """The kernel that calls other ops, whatever the backend has of its own."""

@@ -14,11 +14,6 @@ from dispatchguard._torch.operators import has_kernel, hooks_without_kernel
 _library = private("_C._dispatch_library")
 _computed_kernel = private("_C._dispatch_get_computed_kernel_for_dispatch_key")
 
-# (owner, attribute) of the functions that tell of a change which hooks must follow.
-OPERATOR_LOOKUP = (private("_ops._OpNamespace"), "__getattr__")
-LIBRARY_LOADING = (private("_ops._Ops"), "load_library")
-DLPACK_IMPORT = (private("_C"), "_from_dlpack")
-DEFAULT_DTYPE_SETTERS = [(private("_C"), name) for name in ("_set_default_dtype", "_set_default_tensor_type")]
 KERNEL_WAS_REMOVED = "has been invalidated"
 
 # Freeing a hook that another thread is about to enter segfaults, so none is ever freed.
@@ -41,13 +36,15 @@ def kernel_for(qualified_name: str, dispatch_key: str) -> Callable[..., Any] | N
 
 
 class Registration:
-    def __init__(self, qualified_name: str, dispatch_key: str, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, qualified_name: str, dispatch_key: str, function: Callable[..., Any], with_keyset: bool = False
+    ) -> None:
         self._place = qualified_name, dispatch_key
         if not has_kernel(*self._place):
             hooks_without_kernel.add(self._place)
         namespace, _, name = qualified_name.partition("::")
         self._library = _library("IMPL", namespace, "")
-        self._library.impl(name, dispatch_key, function, False)
+        self._library.impl(name, dispatch_key, function, with_keyset)
 
     def remove(self) -> None:
         _retired.append(kernel_for(*self._place))

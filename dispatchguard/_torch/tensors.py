@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
@@ -11,7 +12,7 @@ from dispatchguard._torch import private
 negated_view = private("_neg_view")
 attention_math = private("ops.aten._scaled_dot_product_attention_math")
 lstm = private("_VF.lstm")
-PRINTER = (private("_tensor_str"), "_tensor_str")  # the module and name of what formats a tensor's values
+NOT_RESIZABLE = "not resizable"  # in the error of `resize_` on memory that torch does not own
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -21,3 +22,25 @@ def storage_id(tensor: torch.Tensor) -> int:
 def host_aliaser() -> Callable[[torch.UntypedStorage], torch.UntypedStorage] | None:
     """What gives the CPU an MPS buffer without a copy, from torch 2.13."""
     return getattr(torch.mps, "_host_alias_storage", None)
+
+
+TWISTER_WORDS = 624
+_TWISTER_OFFSET = 24  # in CPUGeneratorImplStateLegacy, after the seed, two counters and the position
+
+
+def set_twister_words(generator: torch.Generator, words: torch.Tensor) -> None:
+    """Fills the state of a CPU generator that has just been seeded."""
+    state = generator.get_state()
+    state[_TWISTER_OFFSET : _TWISTER_OFFSET + 8 * TWISTER_WORDS] = words.view(torch.uint8)
+    generator.set_state(state)
+
+
+@cache
+def _overrides_metadata(kind: type) -> bool:
+    names = "shape size dtype device layout ndim dim numel nbytes stride storage_offset is_contiguous is_cpu".split()
+    return any(getattr(kind, name) is not getattr(torch.Tensor, name) for name in names)
+
+
+def as_readable(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain alias, if asking for its metadata would run a subclass's code. A lazy parameter's `shape` raises."""
+    return torch.Tensor._make_subclass(torch.Tensor, tensor) if _overrides_metadata(type(tensor)) else tensor

@@ -65,4 +65,7 @@ def run_self_checks(device: str) -> Iterator[tuple[str, str]]:
             yield from ((f"{label}: {name}", result) for name, result in results.items())
     finally:
         log.setLevel(level)
-    yield "shared memory", "ok: detours use the device's buffers" if is_unified(device) else "absent: detours copy"
+    yield (
+        "shared memory",
+        "ok: CPU fallbacks use the device's buffers" if is_unified(device) else "absent: CPU fallbacks copy",
+    )

@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from dispatchguard._torch.fx import operator_behind
-from dispatchguard.policy.traced import TracedCall
+from dispatchguard.policy.ops.call import TracedCall
 from dispatchguard.report.events import Location
 from dispatchguard.report.location import is_users_file
 

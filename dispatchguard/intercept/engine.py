@@ -1,228 +1,210 @@
-"""Carries out what `decide` says. Both interceptors hand their uncleared calls to this."""
+"""Carries out what `decide` says. Both interceptors hand it the calls that their fast path does not know."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from time import perf_counter
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from dispatchguard._torch.dispatch import ABOVE_KERNELS, ExcludeKeys, NoTorchFunction
-from dispatchguard._torch.operators import EXPLICIT, Operator
-from dispatchguard.errors import GuardError, OversizeError
+from dispatchguard._torch.dispatch import NoTorchFunction, tracing_state, untraced
+from dispatchguard._torch.operators import EXPLICIT
+from dispatchguard.errors import GuardError
 from dispatchguard.intercept import refusals
-from dispatchguard.intercept.op_cache import Interceptor, OpCache
-from dispatchguard.policy.decide import Verdict, decide, is_resident
+from dispatchguard.intercept.messages import error_for
+from dispatchguard.intercept.op_cache import OpCaches
+from dispatchguard.intercept.state import thread
+from dispatchguard.policy.decide import Verdict, decide, involves_device, is_resident
+from dispatchguard.policy.fast_path import holds_for_signature
 from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.names import keys_of, op_key, plain
 from dispatchguard.policy.ops.roles import Role
+from dispatchguard.policy.ops.signatures import EXACT, SIGNATURE, Grain
 from dispatchguard.policy.policy import Policy
-from dispatchguard.policy.screen import screen_for
-from dispatchguard.remedies import emulated_dtypes
-from dispatchguard.remedies.cpu.fallback import run_on_cpu, transfer_for
-from dispatchguard.remedies.cpu.transfer import HostTransfer
-from dispatchguard.remedies.device.actions import ON_DEVICE
-from dispatchguard.remedies.empty import short_circuit
-from dispatchguard.remedies.small import is_small, run_small
+from dispatchguard.remedies.actions import RunGuarded, run_remedy
+from dispatchguard.remedies.cpu.fallback import raise_if_cpu_refuses, transfer_for
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Settings
 
-_MAX_SIGNATURES = 256
+
+class Interceptor(Protocol):
+    """Where a call was met, which settles how it goes on."""
+
+    def redispatch(self, call: Call) -> Any:
+        """Runs the call as it would have run without this guard."""
+
+    def run_decomposed(self, call: Call) -> Any:
+        """Runs the op's composite kernel, with the ops inside it guarded."""
+
+    def run_guarded(self, work: Callable[[], Any]) -> Any:
+        """Runs a remedy, with the ops that it issues guarded in turn."""
 
 
-class _Thread(threading.local):
-    applying: frozenset[str] = frozenset()  # ids of the rules whose remedies are running on this thread
-    moving_bytes = False  # the copies of a CPU detour are not judged, or a rule on `copy_` would never end
+class Checker(Protocol):
+    """Asks the device itself about the calls that `decide` lets through."""
 
+    def finding(self, call: Call) -> Verdict | None:
+        """What an earlier check has prescribed for calls like this one."""
 
-thread = _Thread()
+    def is_pending(self, call: Call) -> bool:
+        """Whether the call is still to be checked."""
+
+    def has_finding(self, qualified_name: str) -> bool: ...
+
+    def run(self, engine: Engine, call: Call, interceptor: Interceptor) -> Any:
+        """Runs and checks a pending call."""
 
 
 class Engine:
     def __init__(
         self,
-        policy: Policy,
+        caches: OpCaches,
         recorder: Recorder,
-        keep: Callable[[Policy, Tensor], None],
+        track: Callable[[Policy, Tensor | None], None],
         options: Settings = Settings(),  # noqa: B008 - immutable
+        checker: Checker | None = None,
     ) -> None:
-        """`keep` is told of each tensor whose dtype the device cannot compute in."""
-        self.policy = policy
+        """`track` has the hooks look after a tensor whose dtype the device cannot compute in."""
+        self.policy = caches.policy
+        self.caches = caches
         self.recorder = recorder
+        self.track = track
         self.options = options
+        self.checker = checker
         self.trusts = not (options.strict or options.verify)
-        self._keep = keep
-        self._routes: dict[Operator, OpCache] = {}
 
-    def route(self, op: Operator) -> OpCache:
-        if (route := self._routes.get(op)) is None:
-            plan = self.policy.plan(op)
-            route = self._routes[op] = OpCache(plan, screen_for(self.policy, plan))
-        return route
-
-    def forget(self, qualified_name: str) -> None:
-        """A kernel of this op has come or gone."""
-        for op in [op for op in list(self._routes) if op.qualified_name == qualified_name]:
-            self._routes.pop(op, None)
-
-    def device_jobs(self) -> int:
-        return sum(route.cleared for route in list(self._routes.values()) if route.plan.role is Role.KERNEL)
-
-    def judge(self, route: OpCache, call: Call) -> Verdict | None:
+    def judge(self, call: Call, skip: frozenset[str] = frozenset()) -> Verdict | None:
+        """`skip` holds the ids of the rules whose remedies issued the call."""
         with NoTorchFunction():
-            return decide(self.policy, route.plan, call, thread.applying) or refusals.recall(self.policy, route, call)
+            if not involves_device(self.policy, call):
+                return None
+            cache = self.caches[call.op]
+            verdict = decide(self.policy, cache.rules, call, skip) if skip else cache.decide(call)
+            if verdict := verdict or refusals.cached_refusal(cache, call):
+                return verdict
+            found = self.checker and self.checker.finding(call)
+            return found if found and found.entry.id not in skip else None
 
-    def handle(self, route: OpCache, call: Call, site: Interceptor) -> Any:
-        if thread.moving_bytes:
-            return site.native(call)
-        # A verdict depends on metadata alone, so a call just like an earlier detour needs no new one.
-        if route.detours and not thread.applying and (known := route.detours.get(call.signature())):
-            earlier, is_quick = known
-            result = self._repeat_small(call, earlier) if is_quick else NotImplemented
-            return self._apply(route, call, site, earlier) if result is NotImplemented else result
-        if (verdict := self.judge(route, call)) is not None:
-            return self._apply_and_remember(route, call, site, verdict)
-        route.cleared += 1
+    def clearance(self, call: Call) -> Grain | None:
+        """At which grain calls like this one need nothing of the guard. None: this one does."""
+        with NoTorchFunction():
+            if tracing_state() or self.judge(call):
+                return None
+            if not involves_device(self.policy, call):
+                # A signature tells the CPU from the device, but not a meta tensor.
+                return SIGNATURE if all(tensor.is_cpu for _, tensor in call.tensors) else None
+            if self.checker and self.checker.is_pending(call):
+                return None
+            cache = self.caches[call.op]
+            return SIGNATURE if not cache.refusals and holds_for_signature(self.policy, cache.rules, call) else EXACT
+
+    @untraced
+    def handle(self, call: Call, interceptor: Interceptor) -> Any:
+        self.caches.unclear_calls += 1
+        skip = thread.own_work().rule_ids
+        if (verdict := self.judge(call, skip)) is not None:
+            return self.apply(call, interceptor, verdict, skip)
+        with NoTorchFunction():
+            checker = self.checker if involves_device(self.policy, call) else None
+            is_pending = checker is not None and checker.is_pending(call)
+        return checker.run(self, call, interceptor) if checker and is_pending else self.run_on_device(call, interceptor)
+
+    def run_on_device(self, call: Call, interceptor: Interceptor) -> Any:
         try:
-            return site.native(call)
+            return interceptor.redispatch(call)
         except Exception as error:
-            return self.rescue(route, call, site, error)
+            return self.retry_on_cpu(call, interceptor, error)
 
-    def rescue(self, route: OpCache, call: Call, site: Interceptor, error: Exception) -> Any:
-        """Retries on the CPU what the device has cleanly refused, and raises anything else again."""
+    @untraced
+    def retry_on_cpu(
+        self, call: Call, interceptor: Interceptor, error: Exception, undo: Callable[[], None] | None = None
+    ) -> Any:
+        """Raises again what the CPU cannot mend. `undo` puts back whatever the device may have written."""
+        self.caches.unclear_calls += 1
+        work, cache = thread.own_work(), self.caches[call.op]
         with NoTorchFunction():
-            if thread.moving_bytes or (verdict := refusals.as_refusal(self.policy, call, error)) is None:
+            if work.is_unguarded or (verdict := refusals.as_refusal(self.policy, call, error)) is None:
                 raise error
-            if refusals.may_have_written(route, call, error):
-                refusals.remember(route, call, verdict)
-                raise GuardError(
-                    f"The device refused {call} and may have written part of it, so it was not retried. "
-                    f'{verdict.detail} Later calls run on the CPU; a rule with action = "cpu" routes the first too. '
-                    f"[{verdict.entry.id}]"
-                ) from error
-        result = self._apply(route, call, site, verdict)
-        refusals.remember(route, call, verdict)
+            key = refusals.refusal_key(call, verdict)
+            is_unsafe = undo is None and refusals.may_have_written(cache, call, verdict, error)
+        if undo is not None:
+            thread.run_as_own(undo)
+        if call.op.namespace == "aten" and (is_unsafe or self._forbids_cpu(call, verdict)):
+            _as_final(partial(thread.run_as_own, partial(raise_if_cpu_refuses, call)))  # a mistake is no refusal
+        if is_unsafe:
+            cache.add_refusal(key, verdict)
+            raise GuardError(
+                f"The device refused {call} and may have written part of it, so it was not retried. "
+                f'{verdict.detail} Later calls run on the CPU; a rule with action = "cpu" routes the first too. '
+                f"[{verdict.entry.id}]"
+            ) from error
+        result = self.apply(call, interceptor, verdict, work.rule_ids)
+        cache.add_refusal(key, verdict)
         return result
 
-    def _apply(self, route: OpCache, call: Call, site: Interceptor, verdict: Verdict) -> Any:
-        is_list_kernel = route.plan.role is Role.KERNEL and call.op.packet.startswith("aten._foreach_")
-        if is_list_kernel and verdict.entry not in self.policy.rules and call.op.has_kernel(EXPLICIT):
-            return site.opened(call)  # so that each member is judged alone
-        with NoTorchFunction(), ExcludeKeys(ABOVE_KERNELS):
-            if verdict.action in ("reject", "oversize") or (verdict.action == "cpu" and self._forbids(call, verdict)):
-                self.recorder.record(call.op.name, verdict.entry, "reject", verdict.detail)
-                raise _stop(call, verdict)
-            transfer = transfer_for(call)
-            try:
-                result = self._remedy(route, call, site, verdict, transfer)
-            except Exception as error:
-                refusals.mark_final(error)
-                raise
+    def apply(self, call: Call, interceptor: Interceptor, verdict: Verdict, skip: frozenset[str]) -> Any:
+        started, op, entry = perf_counter(), call.op, verdict.entry
+        role, is_foreach = self.caches[op].rules.role, op.packet.startswith("aten._foreach_")
+        if is_foreach and role is Role.KERNEL and entry not in self.policy.rules and op.has_kernel(EXPLICIT):
+            return interceptor.run_decomposed(call)  # so that each member is judged alone
+        with NoTorchFunction():
+            if verdict.action in ("reject", "oversize") or self._forbids_cpu(call, verdict):
+                self.recorder.record(op.name, entry, "reject", verdict.detail)
+                raise error_for(call, verdict)
+            result, bytes_moved = self.attempt(call, interceptor, verdict, skip)
             if result is NotImplemented:
-                return self._try_the_next(route, call, site, verdict)
-            made = self._keep_results(result)
-        if verdict.action != "store" or not thread.applying:  # a remedy's own views and buffers are no news
-            self.recorder.record(
-                call.op.name, verdict.entry, verdict.action, verdict.detail, transfer.bytes_moved, made
+                return self._try_the_next(call, interceptor, verdict, skip | {entry.id})
+            made = self._track_results(result)
+        if is_foreach and not op.has_kernel("ADInplaceOrView"):  # it leaves counting writes to the ops inside
+            torch.autograd.graph.increment_version([t for argument, t in call.tensors if argument.written])
+        if verdict.action != "store" or not skip:  # a remedy's own views and buffers are no news
+            seconds = perf_counter() - started
+            self.recorder.record(op.name, entry, verdict.action, verdict.detail, bytes_moved, made, seconds)
+        return result
+
+    def attempt(self, call: Call, interceptor: Interceptor, verdict: Verdict, skip: frozenset[str]) -> tuple[Any, int]:
+        """The remedy's result, or NotImplemented, and the bytes that it copied to and from the host."""
+        transfer = transfer_for(call)
+        remedy = partial(run_remedy, call, verdict, self.caches[call.op].rules.role, transfer, interceptor.redispatch)
+        result = _as_final(partial(thread.run_as_own, remedy))
+        if type(result) is RunGuarded:
+            rule_ids = skip if verdict.action == "empty" else skip | {verdict.entry.id}
+            result = _as_final(
+                partial(thread.run_as_own, partial(interceptor.run_guarded, result.work), rule_ids, True)
             )
-        return result
+        return result, transfer.bytes_moved
 
-    def _apply_and_remember(self, route: OpCache, call: Call, site: Interceptor, verdict: Verdict) -> Any:
-        if verdict.action != "cpu" or thread.applying:
-            return self._apply(route, call, site, verdict)
-        signature, is_quick = call.signature(), is_small(call)  # first, since the op may resize its `out=`
-        result = self._apply(route, call, site, verdict)
-        if len(route.detours) >= _MAX_SIGNATURES:
-            route.detours.clear()
-        route.detours[signature] = verdict, is_quick
-        return result
+    def _try_the_next(self, call: Call, interceptor: Interceptor, declined: Verdict, skip: frozenset[str]) -> Any:
+        """Another rule may serve the call. Failing that it takes the CPU, since the device is known to be wrong."""
+        if (verdict := self.judge(call, skip)) is None and declined.action == "empty":
+            return interceptor.redispatch(call)
+        if verdict is None or verdict == declined:
+            verdict = declined._replace(action="cpu")
+        return self.apply(call, interceptor, verdict, skip)
 
-    def _repeat_small(self, call: Call, verdict: Verdict) -> Any:
-        with NoTorchFunction(), ExcludeKeys(ABOVE_KERNELS):
-            transfer = HostTransfer(call.args[0].device)
-            try:
-                thread.moving_bytes = True
-                result = run_small(call, transfer)
-            except Exception as error:
-                refusals.mark_final(error)
-                raise
-            finally:
-                thread.moving_bytes = False
-            self._keep_results(result)
-        if result is not NotImplemented:
-            self.recorder.record(call.op.name, verdict.entry, "cpu", verdict.detail, transfer.bytes_moved)
-        return result
-
-    def _keep_results(self, result: Any) -> torch.dtype | None:
+    def _track_results(self, result: Any) -> torch.dtype | None:
         """Returns the dtype of a result that the device cannot compute in, if there is one."""
         made = None
         for tensor in (result,) if type(result) is Tensor else tensors_in(result):
             if tensor.dtype in self.policy.gaps and is_resident(self.policy, tensor):
-                self._keep(self.policy, tensor)
+                self.track(self.policy, tensor)
                 made = tensor.dtype
         return made
 
-    def _forbids(self, call: Call, verdict: Verdict) -> bool:
-        if not self.options.strict:
-            return False
+    def _forbids_cpu(self, call: Call, verdict: Verdict) -> bool:
+        return self.options.strict and verdict.action == "cpu" and not self._allows(call, verdict)
+
+    def _allows(self, call: Call, verdict: Verdict) -> bool:
         names = {verdict.entry.id.lower(), *keys_of(call.op.qualified_name)}
-        return not any(plain(name) in names or op_key(name) in names for name in self.options.allow)
-
-    def _remedy(self, route: OpCache, call: Call, site: Interceptor, verdict: Verdict, transfer: HostTransfer) -> Any:
-        applying = thread.applying
-        try:
-            if verdict.action in ON_DEVICE:
-                thread.applying = applying | {verdict.entry.id}
-                outcome: Any = partial(ON_DEVICE[verdict.action], call, verdict.entry)
-            else:
-                thread.moving_bytes = True
-                outcome = _on_host(route, call, site, verdict, transfer)
-                thread.moving_bytes = False
-            return site.guarded(outcome) if isinstance(outcome, partial) else outcome
-        finally:
-            thread.applying, thread.moving_bytes = applying, False
-
-    def _try_the_next(self, route: OpCache, call: Call, site: Interceptor, declined: Verdict) -> Any:
-        """Another rule may serve the call. Failing that it takes the CPU, since the device is known to be wrong."""
-        applying = thread.applying
-        try:
-            thread.applying = applying | {declined.entry.id}
-            if (verdict := self.judge(route, call)) is None and declined.action == "empty":
-                return site.native(call)
-            if verdict is None or verdict == declined:
-                verdict = declined._replace(action="cpu")
-            return self._apply(route, call, site, verdict)
-        finally:
-            thread.applying = applying
+        return any(plain(name) in names or op_key(name) in names for name in self.options.allow)
 
 
-def _on_host(route: OpCache, call: Call, site: Interceptor, verdict: Verdict, transfer: HostTransfer) -> Any:
-    if verdict.action == "empty":
-        return short_circuit(call, transfer)
-    if verdict.action == "cpu":
-        return run_on_cpu(call, transfer)
-    if route.plan.role is Role.RETYPING:
-        return site.native(call)
-    return (
-        emulated_dtypes.allocate(call) if route.plan.role is Role.ALLOCATION else emulated_dtypes.copy(call, transfer)
-    )
-
-
-def _stop(call: Call, verdict: Verdict) -> GuardError:
-    entry = verdict.entry
-    lift = f'pass ignore=["{entry.id}"] to let the device try'
-    if verdict.action == "oversize":
-        return OversizeError(
-            f"{call} is too large for the device. {verdict.detail} {entry.reason} "
-            f"Reshape the tensor, work on it in chunks or on the CPU, or {lift}."
-        )
-    if verdict.action == "reject":
-        return GuardError(f"{call} is rejected by rule {entry.id}: {entry.reason} Avoid this call, or {lift}.")
-    why = f"{entry.reason} {verdict.detail}".strip()
-    return GuardError(
-        f"{call} would run on the CPU, which strict mode forbids. Rule {entry.id}: {why} "
-        f"Avoid this call, turn strict off, or {lift}."
-    )
+def _as_final(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except Exception as error:
+        refusals.mark_not_retryable(error)
+        raise

@@ -1,19 +1,18 @@
-"""Common composites whose insides are known, so that a call need not be met twice."""
+"""Common composites whose inner ops are known, so that a call need not be met twice."""
 
 from __future__ import annotations
 
 from dispatchguard._torch.operators import Operator, find_operator
-from dispatchguard.policy.ops.roles import TRANSFERS, Role
+from dispatchguard.policy.ops.names import aten, keys_of
 from dispatchguard.policy.policy import Policy
-from dispatchguard.policy.rules.schema import Rule, Test
+from dispatchguard.policy.rules.schema import Test
 
 
-def _each(names: str, inner: str) -> dict[str, tuple[str, ...]]:
-    return dict.fromkeys((f"aten.{name}" for name in names.split()), tuple(f"aten.{name}" for name in inner.split()))
+def _each(names: str, inner: str) -> dict[str, frozenset[str]]:
+    return dict.fromkeys(aten(names), aten(inner))
 
 
 # By op or overload. The jobs inside see the outer op's operands or result and no other tensor.
-# Should one of them be missing, the refusal sends the outer op to the CPU.
 _INNER_OPS = {
     **_each("empty_like new_empty new_empty_strided chunk narrow.default", ""),
     **_each("zeros zeros_like new_zeros", "zero_ fill_.Scalar"),
@@ -31,28 +30,14 @@ _INNER_OPS = {
     **_each("convolution", "_mps_convolution _mps_convolution_transpose"),
     **_each("convolution_backward", "mps_convolution_backward mps_convolution_transpose_backward"),
     **_each("layer_norm", "native_layer_norm"),
-    **{f"aten.{name}.Scalar": (f"aten.{name}.Tensor",) for name in "add sub mul div add_ sub_ mul_ div_".split()},
+    **{f"aten.{name}.Scalar": aten(f"{name}.Tensor") for name in "add sub mul div add_ sub_ mul_ div_".split()},
 }
+_LOWER_CASE = frozenset(map(str.lower, _INNER_OPS))
 
 
 def _inner_ops(op: Operator) -> list[Operator] | None:
     names = _INNER_OPS.get(op.name, _INNER_OPS.get(op.packet))
     return None if names is None or any(argument.is_out for argument in op.written) else list(map(find_operator, names))
-
-
-def rules_inside(policy: Policy, op: Operator) -> list[Rule] | None:
-    """The rules that the jobs inside a composite could meet; None where those jobs are not known."""
-    if (
-        policy.plan(op).role not in (Role.COMPOSITE_EXPLICIT, Role.COMPOSITE_IMPLICIT)
-        or (inner := _inner_ops(op)) is None
-    ):
-        return None
-    return [rule for each in inner for rule, _ in policy.plan(each).rules]
-
-
-def only_copies(op: Operator) -> bool:
-    inner = _inner_ops(op)
-    return inner is not None and all(each.packet in TRANSFERS for each in inner)
 
 
 def has_rules_of_its_own(policy: Policy, op: Operator) -> bool:
@@ -65,8 +50,10 @@ def has_rules_of_its_own(policy: Policy, op: Operator) -> bool:
     )
 
 
-def has_known_inner_ops(packet: str, overload: str) -> bool:
-    return packet in _INNER_OPS or overload in _LOWER_CASE
+def has_known_inner_ops(qualified_name: str) -> bool:
+    return not _LOWER_CASE.isdisjoint(keys_of(qualified_name))
 
 
-_LOWER_CASE = frozenset(map(str.lower, _INNER_OPS))
+def repeats_its_inner_calls(op: Operator) -> bool:
+    """Whether the calls inside follow from the operands' metadata alone: no value or backend flag steers them."""
+    return _inner_ops(op) is not None or op.name in ("aten.linear.default", "aten.matmul.default")

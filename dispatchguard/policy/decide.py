@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.call import Call, dtype_name, results_of
+from dispatchguard.policy.ops.names import parse_dtype
 from dispatchguard.policy.ops.roles import GATHERS, Role
 from dispatchguard.policy.ops.shapes import Shape, result_shape
-from dispatchguard.policy.policy import EMPTY, MISSING, UNLISTED, OpRules, Policy
-from dispatchguard.policy.rules.schema import DtypeGap, Entry, Limit
-from dispatchguard.policy.traced import why_unsupported
+from dispatchguard.policy.policy import CPU_GENERATOR, EMPTY, MISSING, UNLISTED, OpRules, Policy
+from dispatchguard.policy.rules.schema import DtypeGap, Entry, Kernels, Limit
 
 
 class Verdict(NamedTuple):
@@ -48,6 +48,8 @@ def decide(policy: Policy, plan: OpRules, call: Call, skip: Collection[str] = ()
         return verdict
     if whole and policy.guards_empty and EMPTY.id not in skip and _is_empty(policy, call, shape):
         return Verdict(EMPTY, "empty")
+    if whole and _draws_on_cpu(call) and CPU_GENERATOR.id not in policy.ignore:
+        return Verdict(CPU_GENERATOR, "cpu")
     for rule, matches in plan.rules:
         if rule.id not in skip and matches(call):
             return Verdict(rule, rule.action)
@@ -59,13 +61,17 @@ def decide(policy: Policy, plan: OpRules, call: Call, skip: Collection[str] = ()
     return _unlisted(policy, call)
 
 
+def _draws_on_cpu(call: Call) -> bool:
+    return isinstance(generator := call.get("generator"), torch.Generator) and generator.device.type == "cpu"
+
+
 def _unlisted(policy: Policy, call: Call) -> Verdict | None:
     """For a target with no dispatch table, whose pack lists its kernels instead."""
     if not policy.kernels:
         return None
     if (kernels := policy.kernels_for(call.op)) is None:
         return Verdict(UNLISTED, "cpu") if policy.guards_missing else None
-    if kernels.id.lower() in policy.ignore or not (detail := why_unsupported(kernels, call)):
+    if kernels.id.lower() in policy.ignore or not (detail := _why_unsupported(kernels, call)):
         return None
     return Verdict(kernels, "cpu", detail)
 
@@ -95,7 +101,11 @@ def _action_for_dtype(policy: Policy, gap: DtypeGap, plan: OpRules, call: Call, 
     if gap.action == "reject":
         return "reject"
     if plan.role is Role.TRANSFER:
-        return gap.action if _converts_on_device(policy, call) else "store"
+        if not _converts_on_device(policy, call):
+            return "store"
+        source = call.operands[-1].dtype
+        is_decoded = gap.action == "cpu" and source in policy.gaps and source.itemsize == 1  # it has 256 values
+        return "upcast" if is_decoded and not tried else gap.action
     if tried:
         return "cpu"
     # A gather reads a sliver of its operand; the rest should not travel.
@@ -117,7 +127,7 @@ def _converts_on_device(policy: Policy, call: Call) -> bool:
 def _is_empty(policy: Policy, call: Call, shape: Shape | None) -> bool:
     if shape is not None and 0 in shape:
         return True
-    if call.op.packet == "aten.cat":  # it passes over empty members, which every key-value cache starts from
+    if call.op.packet in policy.skips_empty_operands:
         return False
     unused = policy.placeholders if call.op.packet.endswith("_backward") else ()
     return any(t.numel() == 0 and not argument.is_out and argument.name not in unused for argument, t in call.tensors)
@@ -129,10 +139,15 @@ def gap_of(policy: Policy, call: Call) -> DtypeGap | None:
     for argument, tensor in call.tensors:
         if tensor.dtype in gaps and (argument.written or is_resident(policy, tensor)):
             return gaps[tensor.dtype]
+    return gaps.get(requested_dtype(call))
+
+
+def requested_dtype(call: Call) -> Any:
+    """The dtype that the call asks for, or that a factory implies; else None."""
     dtype = call.get("dtype")
     if dtype is None and call.op.takes_device:
-        dtype = call.operands[0].dtype if call.operands else torch.get_default_dtype()
-    return gaps.get(dtype)
+        return call.operands[0].dtype if call.operands else torch.get_default_dtype()
+    return dtype
 
 
 def _oversize(policy: Policy, what: str, shape: Shape) -> Verdict | None:
@@ -150,4 +165,21 @@ def _excess(limit: Limit, shape: Shape) -> str | None:
             return f"a dimension of {size}; the limit is {limit.max_dimension}"
     if limit.max_elements is not None and prod(shape) > limit.max_elements:
         return f"{prod(shape)} elements; the limit is {limit.max_elements}"
+    return None
+
+
+def _why_unsupported(kernels: Kernels, call: Call) -> str | None:
+    """Why these kernels do not take the call."""
+    named = [(f"Argument {argument.name}", tensor) for argument, tensor in call.tensors]
+    results = [("The result", tensor) for tensor in results_of(call)]
+    if kernels.dtypes:
+        # An op picks its result's dtype itself, as a comparison does, unless it has nothing to go by.
+        dtypes = [(what, tensor.dtype) for what, tensor in named or results] + [("The result", call.get("dtype"))]
+        taken = {None, *map(parse_dtype, kernels.dtypes)}
+        for what, dtype in dtypes:
+            if dtype not in taken:
+                return f"{what} is {dtype_name(dtype)}."
+    for what, tensor in named + results:
+        if kernels.max_rank is not None and tensor.dim() > kernels.max_rank:
+            return f"{what} has {tensor.dim()} dimensions."
     return None

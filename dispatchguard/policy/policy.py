@@ -10,7 +10,7 @@ import torch
 
 from dispatchguard._torch.operators import Operator
 from dispatchguard.errors import RuleError
-from dispatchguard.policy.ops.names import Catalogue, did_you_mean, keys_of, op_key, parse_dtype, plain
+from dispatchguard.policy.ops.names import EVERY_OP, Catalogue, did_you_mean, keys_of, op_key, parse_dtype, plain
 from dispatchguard.policy.ops.roles import Role, role_of
 from dispatchguard.policy.ops.shapes import ShapeFunction, shape_function
 from dispatchguard.policy.rules.conditions import compile_rule
@@ -23,6 +23,11 @@ from dispatchguard.settings import Source
 EMPTY = Entry(id="empty", reason="An operand or the result has no elements, and Metal can abort on an empty job.")
 MISSING = Entry(id="missing-kernel", reason="This torch release has no kernel for the op on this device.")
 UNLISTED = Entry(id=MISSING.id, reason="The target has no kernel for this op.")
+CPU_GENERATOR = Entry(id="cpu-generator", reason="The generator is the CPU's, so the numbers are drawn there.")
+DEVICE_ERROR = Entry(id="device-error", reason="The device raised an error for a call that the CPU accepts.")
+MISMATCH = Entry(id="verify", reason="The device's answer differed from the CPU's:")
+ABORTED = Entry(id="aborted", reason="An earlier run ended inside this kind of call:")
+BUILT_IN = (EMPTY, MISSING, CPU_GENERATOR, DEVICE_ERROR, MISMATCH, ABORTED)
 
 E = TypeVar("E", bound=Entry)
 
@@ -58,6 +63,8 @@ class Policy:
             for kernels in (kernels for p in packs for kernels in p.pack.kernels if target.is_covered_by(kernels)):
                 self.kernels = dict.fromkeys(map(op_key, kernels.ops), kernels) | self.kernels
         self.placeholders = {name for p in packs for name in p.pack.placeholders}
+        self.skips_empty_operands = {op_key(name) for p in packs for name in p.pack.skips_empty_operands}
+        self.never_retried = [text for p in packs for text in getattr(p.pack, "never_retried", ())]
         self.guards_empty = EMPTY.id not in ignore
         self.guards_missing = MISSING.id not in ignore
 
@@ -73,7 +80,7 @@ class Policy:
         return [entry for entry in entries if entry.id.lower() not in self.ignore and self.target.is_covered_by(entry)]
 
     def _ids(self) -> set[str]:
-        return {EMPTY.id, MISSING.id, *(entry.id.lower() for loaded in self.packs for entry in loaded.pack.entries())}
+        return {entry.id.lower() for loaded in self.packs for entry in (*BUILT_IN, *loaded.pack.entries())}
 
     def _check_ignored_ids(self) -> None:
         for unknown in sorted(self.ignore - self._ids()):
@@ -102,7 +109,10 @@ class Policy:
         plan = self._plans.get(op)
         if plan is None or plan.role is not role:
             self._check_namespace(op.namespace.lower())
-            positions = {at for key in keys_of(op.qualified_name) for at in self._rules_by_key.get(key, ())}
+            keys = [*keys_of(op.qualified_name)]
+            if role is Role.KERNEL and self.trusted_keys.isdisjoint(keys):
+                keys.append(op_key(EVERY_OP))
+            positions = {at for key in keys for at in self._rules_by_key.get(key, ())}
             compiled = ((self.rules[at], compile_rule(self.rules[at], op)) for at in sorted(positions))
             rules = tuple((rule, matches) for rule, matches in compiled if matches is not None)
             plan = self._plans[op] = OpRules(op, role, rules, shape_function(op))

@@ -33,7 +33,9 @@ class Target(NamedTuple):
 
     def is_covered_by(self, entry: Entry) -> bool:
         """Whether the entry's ranges hold here. What is unknown matches every range."""
-        chip_words = re.findall(r"\w+", (self.chip or "").lower())
+        # A virtual Mac says "Apple Paravirtual device", whatever its host has.
+        is_known = self.name != "mps" or re.search(r"\bM\d+\b", self.chip or "", re.IGNORECASE)
+        chip_words = re.findall(r"\w+", (self.chip or "").lower()) if is_known else []
         return (
             _in_range(self.torch, entry.torch)
             and _in_range(self.macos, entry.macos)
@@ -69,10 +71,15 @@ def is_available(backend: Backend) -> bool:
     return torch.cuda.is_available() if backend.name == "cuda" else torch.backends.mps.is_available()
 
 
+def any_target(backend: Backend) -> Target:
+    """What can be said without asking the device. Asking starts Metal, after which a forked child cannot use it."""
+    return Target(backend.name, frozenset({backend.name}))
+
+
 @cache
 def local_target(backend: Backend) -> Target:
     """This machine, as far as it can be asked."""
-    absent = Target(backend.name, frozenset({backend.name}))
+    absent = any_target(backend)
     if not is_available(backend):
         return absent
     present = absent._replace(dispatch_key=backend.dispatch_key)
@@ -83,10 +90,9 @@ def local_target(backend: Backend) -> Target:
 
 def _macos_version() -> str | None:
     # On a Mac, ask the system: torch answers only for releases that it was built to know, and warns about the rest.
-    if sys.platform == "darwin":
-        release = platform.mac_ver()[0]
-        # A Python built against an old SDK is told 10.16 or 16.0 in place of the true version.
-        return None if release.startswith(("10.", "16.")) else release
+    # A Python built against an old SDK is told 10.16 or 16.0 in place of the true version.
+    if sys.platform == "darwin" and not (release := platform.mac_ver()[0]).startswith(("10.", "16.")):
+        return release
     is_or_newer = torch.backends.mps.is_macos_or_newer
     major = max((major for major in range(13, 40) if is_or_newer(major, 0)), default=None)
     if major is None:

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
-from dispatchguard._torch.operators import Operator
 from dispatchguard._util import first_line
-from dispatchguard.intercept.engine import Engine, thread
+from dispatchguard.intercept.engine import Engine, Interceptor
 from dispatchguard.intercept.mode import scope
-from dispatchguard.intercept.op_cache import Interceptor, OpCache
-from dispatchguard.policy.decide import Verdict, involves_device
+from dispatchguard.intercept.op_cache import OpCaches
+from dispatchguard.policy.decide import Verdict
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.names import parse_dtype
 from dispatchguard.policy.ops.roles import Role
-from dispatchguard.policy.policy import EMPTY, policy_for
+from dispatchguard.policy.policy import DEVICE_ERROR, EMPTY, MISSING, policy_for
 from dispatchguard.policy.rules.schema import Entry
-from dispatchguard.policy.screen import clears_nothing
 from dispatchguard.policy.target import backend_named, local_target
 from dispatchguard.probe.pool import Channel
 from dispatchguard.probe.workers import VARIANTS, wait_for_device
 from dispatchguard.remedies.cpu.fallback import cpu_kernel
 from dispatchguard.report.recorder import Recorder
-from dispatchguard.verification.cross_check import is_checkable, is_dense
+from dispatchguard.verification.cross_check import CrossCheck, is_checkable, is_strided
 from dispatchguard.verification.observations import (
     HEALTHY,
     CallFeatures,
@@ -35,9 +33,8 @@ from dispatchguard.verification.observations import (
     example_of,
     features_of,
 )
-from dispatchguard.verification.verifier import start_check, unguarded
 
-_DETOUR = Verdict(Entry(id="probe", reason="The sample goes on with the CPU's answer."), "cpu")
+_FALLBACK = Verdict(Entry(id="probe", reason="The sample goes on with the CPU's answer."), "cpu")
 _WATCHED = (Role.KERNEL, Role.TRANSFER, Role.COMPOSITE_EXPLICIT)
 
 
@@ -63,8 +60,18 @@ def kind_of(error: Exception) -> str:
     return "aborts" if type(error).__name__ == "SimulatedAbort" else "refuses"
 
 
-class Prober(Engine):
-    """Keeps of the guard only what needs no evidence: limits, dtype gaps and missing kernels."""
+class _MissingKernels(Recorder):
+    def __init__(self, tell: Callable[[str], object]) -> None:
+        super().__init__()
+        self._tell = tell
+
+    def record(self, op: str, entry: Entry, *details: Any, **more: Any) -> None:
+        if entry is MISSING:
+            self._tell(op.rpartition(".")[0])
+
+
+class Prober:
+    """The engine's checker for a probe, which checks every call and tells the parent process what it sees."""
 
     channel: Channel
     checkpoint: Checkpoint
@@ -73,68 +80,66 @@ class Prober(Engine):
     def __init__(self, device: str) -> None:
         target = local_target(backend_named(device))
         own = policy_for(target)
-        lifted = [EMPTY.id, *(entry.id for entry in (*own.rules, *own.refusals))]
-        super().__init__(policy_for(target, ignore=lifted), Recorder(), keep=lambda policy, tensor: None)
+        # Only what needs no evidence stays: limits, dtype gaps and missing kernels.
+        lifted = [EMPTY.id, DEVICE_ERROR.id, *(entry.id for entry in (*own.rules, *own.refusals))]
+        recorder = _MissingKernels(lambda op: self.channel.send(Missing(op)))
+        caches = OpCaches(policy_for(target, ignore=lifted))
+        self.engine = Engine(caches, recorder, lambda policy, tensor: None, checker=self)
         self._told = Observations()
         self._examples: dict[CallFeatures, dict[str, Any]] = {}
-
-    def route(self, op: Operator) -> OpCache:
-        if (route := self._routes.get(op)) is None:
-            route = super().route(op)
-            if route.plan.role in (*_WATCHED, Role.COMPOSITE_IMPLICIT):
-                route.clears = clears_nothing
-            elif route.plan.role is Role.MISSING:
-                self.channel.send(Missing(op.packet))
-        return route
 
     def set_checkpoint(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.channel.note(checkpoint)
 
-    def handle(self, route: OpCache, call: Call, site: Interceptor) -> Any:
-        is_watched = route.plan.role in _WATCHED and involves_device(self.policy, call) and is_dense(call)
+    def finding(self, call: Call) -> None:
+        return None
+
+    def has_finding(self, qualified_name: str) -> bool:
+        return False
+
+    def is_pending(self, call: Call) -> bool:
+        return self.engine.caches[call.op].rules.role in _WATCHED and is_strided(call)
+
+    def run(self, engine: Engine, call: Call, interceptor: Interceptor) -> Any:
         outer = self.checkpoint
         self.set_checkpoint(Checkpoint(outer.case))
         try:
-            if thread.moving_bytes or not is_watched or self.judge(route, call):
-                return super().handle(route, call, site)
-            return self._try(route, call, site)
+            return self._try(call, interceptor)
         finally:
             self.set_checkpoint(outer)
 
-    def _try(self, route: OpCache, call: Call, site: Interceptor) -> Any:
-        check = start_check(route, call) if is_checkable(route.plan) else None
-        features = features_of(call, check is not None and check.has_empty_result)
+    def _try(self, call: Call, interceptor: Interceptor) -> Any:
+        rules, device = self.engine.caches[call.op].rules, self.engine.policy.target.name
+        on_cpu = partial(self.engine.apply, call, interceptor, _FALLBACK, frozenset())
+        check = CrossCheck.start(rules, call)
+        features = features_of(call, check is not None and check.has_empty_result())
         if features.coarse() in self.crashing_calls:
-            return self._apply(route, call, site, _DETOUR)
+            return on_cpu()
         example = self._examples.get(features) or self._examples.setdefault(features, example_of(call))
-        self.set_checkpoint(Checkpoint(self.checkpoint.case, features, example))
+
+        def on_device() -> Any:
+            self.set_checkpoint(Checkpoint(self.checkpoint.case, features, example))
+            try:
+                return interceptor.redispatch(call)
+            finally:
+                wait_for_device(device)
+                self.set_checkpoint(Checkpoint(self.checkpoint.case))
+
         try:
-            result = site.native(call)
-            wait_for_device(self.policy.target.name)
-        except torch.OutOfMemoryError:
-            raise
+            result, problem = check.run(on_device) if check else (on_device(), None)
         except Exception as error:
-            wait_for_device(self.policy.target.name)
-            self.set_checkpoint(Checkpoint(self.checkpoint.case))
-            if cpu_kernel(call.op) is None:
+            if isinstance(error, torch.OutOfMemoryError) or cpu_kernel(call.op) is None:
                 raise  # an enclosing op is the one to name
-            result = self._apply(route, call, site, _DETOUR)  # raises if the CPU refuses too
+            result = on_cpu()  # raises if the CPU refuses too
             self._tell(Observation(features, kind_of(error), first_line(error), example_of(call)))
             return result
-        if check is None:
-            if not is_checkable(route.plan):
-                self._tell(Observation(features, HEALTHY, "", example))  # as far as can be known
-            return result
-        self.set_checkpoint(Checkpoint(self.checkpoint.case))
-        with unguarded():
-            if (problem := check.difference(result)) is None:
-                if check.is_conclusive:
-                    self._tell(Observation(features, HEALTHY, "", example))
-                return result
-            check.undo()
-        self._tell(Observation(features, "wrong", problem, example_of(call)))
-        return self._apply(route, call, site, _DETOUR)
+        if problem is not None:
+            self._tell(Observation(features, "wrong", problem, example_of(call)))
+            return on_cpu()
+        if check.is_conclusive if check else not is_checkable(rules):  # the latter as far as can be known
+            self._tell(Observation(features, HEALTHY, "", example))
+        return result
 
     def _tell(self, observation: Observation) -> None:
         if self._told.add(observation):
@@ -164,11 +169,11 @@ class EntryTask:
             if case.is_sparse or (reference := samples.on_cpu(case, backward=True)) is None:
                 continue
             prober.set_checkpoint(Checkpoint(at))
-            scope.enter(prober)
+            scope.enter(prober.engine)
             try:
                 case.run(self.device, backward=reference[1])
             except Exception as error:
                 channel.send(Unexplained(first_line(error)))
             finally:
-                scope.leave(prober)
+                scope.leave(prober.engine)
             wait_for_device(self.device)

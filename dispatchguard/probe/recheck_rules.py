@@ -72,16 +72,17 @@ class RuleTask:
             try:
                 call = model.map_tensors(partial(_filled, self.device, flavour))
                 check = CrossCheck(call)
+                check.whole  # noqa: B018 - raises what the CPU raises
             except Exception:
                 continue
             channel.note(ON_DEVICE)
             try:
-                result = call.run()
+                _, problem = check.run(call.run)
             except Exception:
                 return REPRODUCES
             finally:
                 wait_for_device(self.device)
-            if check.difference(result):
+            if problem:
                 return REPRODUCES
             state = GONE
         return state

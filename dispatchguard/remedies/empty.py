@@ -1,7 +1,7 @@
 """Answers a call that has an empty operand or result, with no device job and no copy of a large operand.
 
-An empty input need not give an empty or zero output, so the CPU kernel is the oracle. Where the values of a large
-operand cannot matter, it gets untouched zero pages in their place.
+An empty input need not give an empty or zero output, so the CPU kernel answers. For listed ATen ops, whose results are
+known not to depend on a large operand's values, it gets untouched zero pages in their place.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from torch import Tensor
 from dispatchguard._torch.operators import find_operator
 from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.roles import SELECTORS
-from dispatchguard.policy.ops.shapes import span
+from dispatchguard.policy.ops.shapes import result_shape, shape_function, span
 from dispatchguard.remedies import raw_bytes
-from dispatchguard.remedies.cpu.fallback import cpu_kernel, refuse_mixed_devices
-from dispatchguard.remedies.cpu.rng import run_seeded, uses_randomness
+from dispatchguard.remedies.cpu.fallback import cpu_kernel, refuse_mixed_devices, run_on_cpu
 from dispatchguard.remedies.cpu.transfer import HostTransfer
+from dispatchguard.remedies.substitution import RunGuarded
 
 # With nothing to write, these leave `self` as it is.
 _SCATTERS = frozenset(
@@ -30,11 +30,12 @@ _SCATTERS = frozenset(
 )
 # With nothing to sum over, these give `beta * self`.
 _PRODUCT_SUMS = frozenset({"addmm", "addmv", "addbmm", "baddbmm"})
-# With an empty operand, their results do not depend on the other operands' values.
+# With an empty operand, their results do not depend on the other floating-point operands' values.
 _VALUE_FREE = frozenset(
-    "_embedding_bag _embedding_bag_forward_only bucketize searchsorted isin equal "
-    "_scaled_dot_product_attention_math_for_mps".split()
+    "mm bmm mv dot vdot linear_backward embedding index_select index gather take masked_select _embedding_bag "
+    "_embedding_bag_forward_only bucketize searchsorted isin equal".split()
 )
+_LARGE_BYTES = 1 << 16
 
 
 def short_circuit(call: Call, transfer: HostTransfer) -> Any:
@@ -44,70 +45,65 @@ def short_circuit(call: Call, transfer: HostTransfer) -> Any:
     """
     if cpu_kernel(call.op) is None:
         return NotImplemented
+    if call.op.namespace != "aten":
+        return run_on_cpu(call, transfer)
     refuse_mixed_devices(call, transfer.device)
     name = call.op.packet.removeprefix("aten.").removesuffix("_")
     has_out = any(argument.is_out for argument in call.op.written)
     if name.startswith("_fused_") and call.op.written and not call.op.result_count:
-        return partial(_step_of_the_rest, call)
+        return RunGuarded(partial(_step_of_the_rest, call))
     if name == "batch_norm_backward" and call["input"].numel():  # the same op, but for its empty `reserve`
-        return partial(Call.run, Call(find_operator("aten.native_batch_norm_backward"), call.args[:-1], {}))
+        return RunGuarded(Call(find_operator("aten.native_batch_norm_backward"), call.args[:-1], {}).run)
     if name == "native_batch_norm_backward" and not call["train"] and call["input"].numel():
-        return partial(Call.run, call.replace(save_mean=None, save_invstd=None))  # eval mode ignores these placeholders
+        return RunGuarded(call.replace(save_mean=None, save_invstd=None).run)  # eval mode ignores these placeholders
     if name in _SCATTERS and not has_out and call["self"].numel():
-        _on_blanks(_in_place_form(call, name), transfer, blank_self=True)  # for its errors alone
-        return call["self"] if call.op.written else partial(Tensor.clone, call["self"])
-    if name in _PRODUCT_SUMS and not has_out and call["self"].nbytes > raw_bytes.SMALL_BYTES:
-        return partial(_scaled_self, call, _on_blanks(call, transfer).shape)
+        _on_zeros(_in_place_form(call, name), transfer)  # for its errors alone
+        return call["self"] if call.op.written else RunGuarded(call["self"].clone)
+    if name in _PRODUCT_SUMS and not has_out and call["self"].nbytes > _LARGE_BYTES:
+        return RunGuarded(partial(_scaled_self, call, _on_zeros(call, transfer).shape))
+    placeholders = _zero_placeholders(call) if _is_value_free(call, name) else {}
+    return run_on_cpu(call, transfer, _cpu_reference, placeholders)
 
-    blanks = _blanks(call)
-    if blanks and not any(argument.written and id(tensor) in blanks for argument, tensor in call.tensors):
-        sums_nothing = "backward" in name and any(a.name.startswith("grad") and not t.numel() for a, t in call.tensors)
-        try:
-            if (
-                name in _VALUE_FREE
-                or sums_nothing
-                or not any(t.numel() for t in tensors_in(_on_blanks(call, transfer)))
-            ):
-                return transfer.run(call, _cpu_reference, blanks)
-        except RuntimeError:
-            pass  # zeros can be at fault, as in a singular matrix: let the true values decide
-    return transfer.run(call, _cpu_reference)
+
+def _is_value_free(call: Call, name: str) -> bool:
+    if name in _VALUE_FREE or name in _PRODUCT_SUMS or "pointwise" in call.op.tags:
+        return not (name in _PRODUCT_SUMS and call["self"].nbytes > _LARGE_BYTES)
+    if name in ("linear", "convolution", "convolution_backward", "native_layer_norm", "native_layer_norm_backward"):
+        return not call["input"].numel() and 0 in (result_shape(call, shape_function(call.op)) or (0,))
+    # With no queries or no keys. With heads of size 0, it is the mean of the values.
+    return "attention" in name and "backward" not in name and 0 in (call["query"].shape[-2], call["key"].shape[-2])
 
 
 def _cpu_reference(call: Call) -> Any:
     kernel: Any = CPU_EMPTY_FIXES.get(call.op.name) or cpu_kernel(call.op)
-    # Drawing a seed from the device would be a job, and there is nothing to be random about.
-    return (partial(run_seeded, kernel, 0) if uses_randomness(call) else kernel)(call)
+    return kernel(call)
 
 
-def _zero_pages(model: Tensor) -> Tensor:
-    pages = mmap.mmap(-1, span(model.shape, model.stride()) * model.element_size(), access=mmap.ACCESS_COPY)
-    return raw_bytes.tensor_over(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), 0, model)
+def _zero_pages(like: Tensor) -> Tensor:
+    pages = mmap.mmap(-1, span(like.shape, like.stride()) * like.element_size(), access=mmap.ACCESS_COPY)
+    return raw_bytes.tensor_over(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), 0, like)
 
 
-def _blanks(call: Call, blank_self: bool = False) -> dict[int, Tensor]:
-    """Stand-ins for large operands, by id. Indices keep their values, since a wrong one must still raise."""
+def _zero_placeholders(call: Call, even_self: bool = False) -> dict[int, Tensor]:
+    """For large operands that are only read, by id. Indices keep their values, since a wrong one must still raise."""
+    kept = {id(t) for argument, t in call.tensors if argument.written or argument.name in (*SELECTORS, "sorter")}
     return {
         id(tensor): _zero_pages(tensor)
         for argument, tensor in call.tensors
-        if tensor.layout is torch.strided and not tensor.is_cpu and not argument.is_out
-        if (tensor.nbytes > raw_bytes.SMALL_BYTES and argument.name not in SELECTORS)
-        or (blank_self and argument.name == "self")
+        if tensor.layout is torch.strided and not tensor.is_cpu
+        if (tensor.nbytes > _LARGE_BYTES and id(tensor) not in kept) or (even_self and argument.name == "self")
     }
 
 
-def _on_blanks(call: Call, transfer: HostTransfer, blank_self: bool = False) -> Any:
+def _on_zeros(call: Call, transfer: HostTransfer) -> Any:
     """What the CPU makes of the call's shapes. Nothing is written back."""
-    blanks = _blanks(call, blank_self)
-    copying = HostTransfer(transfer.device, may_alias=False)
-    hosts = copying.lend(call, blanks)
-    transfer.bytes_moved += copying.bytes_moved
-    on_host = call.map_tensors(lambda argument, t: hosts.get(id(t), t.clone() if argument.written and t.is_cpu else t))
-    return _cpu_reference(on_host)
+    return _cpu_reference(transfer.to_host(call, _zero_placeholders(call, even_self=True)))
 
 
 def _in_place_form(call: Call, name: str) -> Call:
     """The functional form would fill a copy of `self`, only for it to be thrown away."""
+    if not raw_bytes.is_dense(call["self"]):
+        return call  # such as an expanded gradient, which could not be written
     try:
         return Call(find_operator(f"aten.{name}_.{call.op.overload_name}"), call.args, call.kwargs)
     except AttributeError:
@@ -149,6 +145,7 @@ def _margin_loss(call: Call) -> Any:
     return result
 
 
+# On empty input these CPU kernels themselves crash or return garbage.
 CPU_EMPTY_FIXES: dict[str, Callable[[Call], Any]] = {
     "aten._pdist_backward.default": lambda call: torch.zeros_like(call["self"]),  # segfaults
     "aten.native_batch_norm_backward.default": _batch_norm_backward,  # divides by zero in eval mode

@@ -17,12 +17,9 @@ from dispatchguard.policy.ops.shapes import span
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Every device allocates and copies these itself.
 NATIVE_DTYPES = frozenset({torch.float32, torch.float16, torch.bool, torch.int8, *INTEGERS.values()})
-# Whether Metal copies more than 2 GiB at once is not known.
+# Bounds the temporary that a device may make for one copy.
 CHUNK_BYTES = 1 << 30
 MAX_STRIDED_RANK = 8
-# Below this, a copy is quicker than setting up an alias.
-SMALL_BYTES = 1 << 16
-_ONE_INTEGER_EACH = NATIVE_DTYPES | {torch.float64, torch.bfloat16}
 
 
 def _on_host(value: complex, dtype: torch.dtype) -> Tensor:
@@ -50,11 +47,11 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
-def with_lazy_bits_of(model: Tensor, tensor: Tensor) -> Tensor:
-    """Flips the conjugate and negative flags that `model` has. No data changes."""
-    if model.is_conj():
+def with_lazy_bits_of(like: Tensor, tensor: Tensor) -> Tensor:
+    """Flips the conjugate and negative flags that `like` has. No data changes."""
+    if like.is_conj():
         tensor = tensor.conj()
-    return negated_view(tensor) if model.is_neg() else tensor
+    return negated_view(tensor) if like.is_neg() else tensor
 
 
 def as_bits(tensor: Tensor) -> Tensor:
@@ -65,22 +62,6 @@ def as_bits(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.complex128:
         tensor = torch.view_as_real(tensor)
     return tensor.view(INTEGERS[tensor.element_size()])
-
-
-def is_small_and_plain(tensor: Tensor) -> bool:
-    is_plain = tensor.dtype in _ONE_INTEGER_EACH and tensor.layout is torch.strided and not tensor.is_neg()
-    return is_plain and tensor.nbytes < SMALL_BYTES and tensor.is_contiguous() and tensor.dim() <= MAX_STRIDED_RANK
-
-
-def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """A small and plain tensor's copy on the other side."""
-    dtype = tensor.dtype
-    if dtype in NATIVE_DTYPES:
-        return tensor.to(device)
-    if not tensor.is_cpu:
-        return tensor.view(INTEGERS[dtype.itemsize]).cpu().view(dtype)
-    check_storage(dtype, device)
-    return tensor.view(INTEGERS[dtype.itemsize]).to(device).view(dtype)
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
@@ -136,8 +117,18 @@ def check_storage(dtype: torch.dtype, device: torch.device) -> None:
         raise GuardError(problem)
 
 
-def tensor_over(storage: torch.UntypedStorage, start: int, model: Tensor) -> Tensor:
-    """A CPU tensor laid out like `model`, from byte `start` of a host storage."""
-    tensor = torch.empty(0, dtype=model.dtype, device="cpu")
-    tensor.set_(storage, start // model.element_size(), model.shape, model.stride())
-    return with_lazy_bits_of(model, tensor)
+def tensor_over(storage: torch.UntypedStorage, start: int, like: Tensor) -> Tensor:
+    """A CPU tensor laid out like `like`, from byte `start` of a host storage."""
+    tensor = torch.empty(0, dtype=like.dtype, device="cpu")
+    tensor.set_(storage, start // like.element_size(), like.shape, like.stride())
+    return with_lazy_bits_of(like, tensor)
+
+
+def view_like(owner: Tensor, like: Tensor) -> Tensor:
+    """A view of the storage of `owner`, with the dtype and layout of `like`."""
+    if owner.dtype != like.dtype:
+        storage = owner.untyped_storage()
+        whole = storage.nbytes() // like.itemsize * like.itemsize
+        owner = torch.empty(0, dtype=torch.uint8, device=owner.device).set_(storage, 0, (whole,), (1,)).view(like.dtype)
+    view = with_lazy_bits_of(owner, owner).as_strided(like.shape, like.stride(), like.storage_offset())
+    return with_lazy_bits_of(like, view)

@@ -1,48 +1,37 @@
-"""Runs a call on stand-ins for its tensors, and makes the outcome look as if it had run on the originals."""
+"""Runs a call on substitutes for its tensors, and makes the outcome look as if it had run on the originals."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dispatchguard._torch.operators import Argument
 from dispatchguard.policy.ops.call import Call, map_tensors
+from dispatchguard.policy.ops.roles import is_written
 from dispatchguard.policy.ops.shapes import span
 
-# These update their running statistics although their schemas do not say so.
-_NORMS_THAT_WRITE = frozenset(
-    f"aten.{name}"
-    for name in (
-        "native_batch_norm",
-        "batch_norm_update_stats",
-        "batch_norm_gather_stats",
-        "batch_norm_gather_stats_with_counts",
-        "cudnn_batch_norm",
-        "miopen_batch_norm",
-    )
-)
+
+class RunGuarded(NamedTuple):
+    """What a remedy returns in place of a result, to have this work run on the device with the guard on."""
+
+    work: Callable[[], Any]
 
 
-def is_written(call: Call, argument: Argument) -> bool:
-    if argument.written:
-        return True
-    return (
-        call.op.packet in _NORMS_THAT_WRITE
-        and argument.name.startswith("running_")
-        and call.get("training") is not False
-    )
+def take_layout(tensor: Tensor, like: Tensor, even_if_same_shape: bool = False) -> None:
+    """Resizes an `out=` tensor as the op resized its substitute, strides included."""
+    if tensor.shape != like.shape or even_if_same_shape:
+        tensor.resize_(like.shape)
+        if tensor.stride() != like.stride():
+            tensor.resize_(span(like.shape, like.stride()))  # more than its elements where it has gaps, as in lstsq
+            tensor.as_strided_(like.shape, like.stride())
 
 
-def take_layout(tensor: Tensor, model: Tensor) -> None:
-    """Resizes an `out=` tensor as the op resized its stand-in, strides included."""
-    if tensor.shape != model.shape:
-        tensor.resize_(model.shape)
-        if tensor.stride() != model.stride():
-            tensor.resize_(span(model.shape, model.stride()))  # more than its elements where it has gaps, as in lstsq
-            tensor.as_strided_(model.shape, model.stride())
+def _strides(tensor: Tensor) -> tuple[int, ...] | None:
+    return tensor.stride() if tensor.layout is torch.strided else None
 
 
 def uninterrupted(write_back: Callable[[], None]) -> None:
@@ -70,16 +59,21 @@ def run_with_substitutes(
             made[id(tensor)] = substitute(argument, tensor)
         return made[id(tensor)]
 
-    result = run(call.map_tensors(lend))
-    written = {id(made[id(tensor)]): tensor for argument, tensor in call.tensors if is_written(call, argument)}
+    substituted = call.map_tensors(lend)
+    written = {id(tensor): tensor for argument, tensor in call.tensors if is_written(call, argument)}
+    strides = {key: _strides(made[key]) for key in written}
+    result = run(substituted)
 
     def write_back() -> None:
-        for tensor in written.values():
-            if (changed := made[id(tensor)]) is not tensor:
-                take_layout(tensor, changed)
+        for key, tensor in written.items():
+            if (changed := made[key]) is not tensor:
+                if strides[key] is not None:  # reflection_pad2d restrides an `out=` of the right shape
+                    take_layout(tensor, changed, changed.stride() != strides[key])
                 write(tensor, changed)
 
     if written:
         uninterrupted(write_back)
-    positions = count()
-    return map_tensors(lambda out: written[id(out)] if id(out) in written else restore(next(positions), out), result)
+    originals, positions = {id(made[key]): tensor for key, tensor in written.items()}, count()
+    return map_tensors(
+        lambda out: originals[id(out)] if id(out) in originals else restore(next(positions), out), result
+    )

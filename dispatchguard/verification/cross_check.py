@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import logging
 import re
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from dispatchguard._torch.tensors import storage_id
+from dispatchguard.intercept.state import raise_if_from_user, thread
+from dispatchguard.policy.decide import is_plain_copy
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.policy.ops.roles import Role
+from dispatchguard.policy.ops.roles import READS_DEVICE_NOTES, Role, is_overwritten, is_written
 from dispatchguard.policy.policy import OpRules
 from dispatchguard.remedies import raw_bytes
 from dispatchguard.remedies.cpu.fallback import cpu_kernel, transfer_for
 from dispatchguard.remedies.cpu.rng import run_seeded, uses_randomness
 from dispatchguard.remedies.cpu.transfer import HostTransfer
 from dispatchguard.remedies.empty import CPU_EMPTY_FIXES
-from dispatchguard.remedies.substitution import is_written
+from dispatchguard.remedies.substitution import take_layout
 from dispatchguard.verification import tolerances
 from dispatchguard.verification.invariants import invariant_of, reads_private_notes
 
+log = logging.getLogger("dispatchguard")
+
 # What runs inside these exists for one device only, so the whole is all that the CPU can repeat.
 _WHOLE_COMPOSITES = frozenset({"aten.convolution", "aten.convolution_backward"})
-# The first two leave memory uninitialised. The rest are given notes whose layout only the device's own kernel knows.
-_NEVER_CHECKED = re.compile(r"empty|resize|(embedding_bag|ctc_loss|log_sigmoid).*_backward")
+_UNINITIALISED = re.compile(r"empty|resize")
 
 
 def is_checkable(plan: OpRules) -> bool:
@@ -33,25 +39,17 @@ def is_checkable(plan: OpRules) -> bool:
         return False
     if op.namespace != "aten":
         return op.has_kernel("CPU")  # a kernel for all devices would only be compared with itself
-    return cpu_kernel(op) is not None and not _NEVER_CHECKED.search(op.packet)
+    return (
+        cpu_kernel(op) is not None and not _UNINITIALISED.search(op.packet) and not READS_DEVICE_NOTES.search(op.packet)
+    )
 
 
-def is_dense(call: Call) -> bool:
+def is_strided(call: Call) -> bool:
     return all(t.layout is torch.strided and not (t.is_nested or t.is_quantized) for _, t in call.tensors)
 
 
-def _on_host(call: Call) -> Call:
-    """A copy of the call that shares nothing writable with it."""
-    hosts = HostTransfer(transfer_for(call).device, may_alias=False).lend(call, {})
-    for argument, tensor in call.tensors:
-        if tensor.is_cpu and is_written(call, argument):
-            hosts[id(tensor)] = tensor.clone()
-    host_call = call.map_tensors(lambda _, tensor: hosts.get(id(tensor), tensor))
-    return host_call.replace(device=torch.device("cpu")) if call.op.takes_device else host_call
-
-
 def _outputs(call: Call, result: Any) -> list[Any]:
-    """The results, then whatever else the op wrote, each as a CPU tensor or None."""
+    """The results, then whatever else the op wrote."""
     results = list(result) if isinstance(result, tuple | list) else [result] * bool(call.op.result_count)
     if wanted := call.get("output_mask") or call.get("grad_input_mask"):
         results = [value if is_wanted else None for value, is_wanted in zip(results, wanted, strict=False)]
@@ -59,15 +57,15 @@ def _outputs(call: Call, result: Any) -> list[Any]:
         is_returned = call.op.result_count and (argument.is_out or argument.position == 0)
         if is_written(call, argument) and not is_returned:
             results.append(tensor)
-    members = (member for value in results for member in (value if isinstance(value, list) else [value]))
-    return [_host_tensor(member) for member in members]
+    return [member for value in results for member in (value if isinstance(value, list) else [value])]
 
 
 def _host_tensor(value: Any) -> Tensor | None:
-    if isinstance(value, Tensor):
-        host = value.cpu()
-        return host.dequantize() if host.is_quantized else host.to_dense().resolve_conj().resolve_neg()
-    return torch.tensor(value, device="cpu") if isinstance(value, int | float | complex) else None
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, device="cpu") if isinstance(value, int | float | complex) else None
+    if value.layout is not torch.strided or value.is_quantized:
+        return value.cpu().dequantize() if value.is_quantized else value.cpu().to_dense()
+    return (value if value.is_cpu else HostTransfer(value.device).download(value)).resolve_conj().resolve_neg()
 
 
 def _cpu_outputs(call: Call, seed: int = 0) -> list[Any]:
@@ -75,18 +73,17 @@ def _cpu_outputs(call: Call, seed: int = 0) -> list[Any]:
     kernel: Any = (is_empty and CPU_EMPTY_FIXES.get(call.op.name)) or cpu_kernel(call.op)
     # The user's random stream must not move, and a library's op need not say that it draws from it.
     is_seeded = uses_randomness(call) or call.op.namespace != "aten"
-    return _outputs(call, (partial(run_seeded, kernel, seed) if is_seeded else kernel)(call))
+    scratch = call.map_tensors(lambda argument, tensor: tensor.clone() if is_written(call, argument) else tensor)
+    result = (partial(run_seeded, kernel, seed) if is_seeded else kernel)(scratch)
+    return list(map(_host_tensor, _outputs(scratch, result)))
 
 
-class CrossCheck:
-    """Make one before the device runs the call. It raises what the CPU raises."""
+class Comparison:
+    """A call on the CPU, and how outputs from the device differ from its own. It raises what the CPU raises."""
 
     def __init__(self, call: Call) -> None:
-        self._call = call
-        writes = any(is_written(call, argument) for argument, _ in call.tensors)
-        self._before = _on_host(call)
-        self._expected = _cpu_outputs(_on_host(call) if writes else self._before)
-        self._is_comparable = not reads_private_notes(self._before)
+        self._before = transfer_for(call).to_host(call)
+        self._expected = _cpu_outputs(self._before)
 
     @property
     def has_empty_result(self) -> bool:
@@ -98,17 +95,10 @@ class CrossCheck:
         first = next((output for output in self._expected if output is not None), None)
         return first is None or not first.numel() or bool(tolerances.widened(tolerances.thinned(first)).any())
 
-    def undo(self) -> None:
-        """Puts back what the device has overwritten, so that the call can run again."""
-        for (argument, tensor), (_, before) in zip(self._call.tensors, self._before.tensors, strict=True):
-            if is_written(self._call, argument) and tensor.shape == before.shape and tensor.numel():
-                raw_bytes.copy_bits(raw_bytes.unexpanded(tensor), raw_bytes.unexpanded(before))
-
-    def difference(self, result: Any) -> str | None:
-        """How the device's result, or what it wrote, is wrong."""
-        if not self._is_comparable:
+    def difference(self, device_outputs: list[Any]) -> str | None:
+        if reads_private_notes(self._before):
             return None
-        outputs = _outputs(self._call, result)
+        outputs = list(map(_host_tensor, device_outputs))
         if len(outputs) != len(self._expected):
             return f"there are {len(outputs)} results where the CPU has {len(self._expected)}"
         try:
@@ -123,8 +113,8 @@ class CrossCheck:
         for got, wanted in pairs.values():
             if problem := "a result is missing" if got is None else tolerances.form_difference(got, wanted):
                 return problem
-        if uses_randomness(self._call):
-            is_mixed = self._call.get("dropout_p") or self._call.get("dropout")  # draws summed with other draws
+        if uses_randomness(self._before):
+            is_mixed = self._before.get("dropout_p") or self._before.get("dropout")  # draws summed with other draws
             found = (tolerances.distribution_difference(*pair) for pair in pairs.values() if not is_mixed)
         else:
             found = (self._value_difference(at, *pair) for at, pair in pairs.items())
@@ -141,11 +131,70 @@ class CrossCheck:
             return None
 
         def rerun(call: Call, seed: int = 0) -> Tensor:
-            scratch = call.map_tensors(lambda argument, t: t.clone() if is_written(call, argument) else t)
-            return self._canonical_outputs(call, _cpu_outputs(scratch, seed))[at]
+            return self._canonical_outputs(call, _cpu_outputs(call, seed))[at]
 
         far = tolerances.beyond_rounding(self._before, actual, expected, rerun)
         # An op on which the CPU disagrees with itself has no answer to compare with.
         if far.any() and torch.equal(raw_bytes.as_bits(rerun(self._before, seed=1)), raw_bytes.as_bits(expected)):
             return tolerances.describe(far, actual, expected)
+        return None
+
+
+class CrossCheck:
+    """Make one before the device runs the call: it keeps what the call is about to overwrite."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.is_conclusive = False
+        written = {storage_id(tensor) for argument, tensor in call.tensors if is_written(call, argument)}
+        needed = (t for argument, t in call.tensors if storage_id(t) in written and not is_overwritten(call, argument))
+        self._saved = {id(tensor): (tensor, tensor.clone()) for tensor in needed}
+        self._before = call.map_tensors(lambda _, tensor: self._saved.get(id(tensor), (tensor, tensor))[1])
+
+    @classmethod
+    def start(cls, rules: OpRules, call: Call) -> Self | None:
+        """None where there is nothing to check, or no memory to check it in."""
+
+        def start() -> Self | None:
+            is_copy = rules.role is Role.TRANSFER and (call.get("non_blocking") or is_plain_copy(call))
+            return cls(call) if is_checkable(rules) and is_strided(call) and not is_copy else None
+
+        return _or_none(call, start)
+
+    @cached_property
+    def whole(self) -> Comparison:
+        return Comparison(self._before)
+
+    def has_empty_result(self) -> bool:
+        """By the CPU, which can be asked before the device is."""
+        return bool(_or_none(self.call, lambda: self.whole.has_empty_result))
+
+    def difference(self, result: Any) -> str | None:
+        """How the device's result, or what it wrote, is wrong."""
+        problem, self.is_conclusive = self.whole.difference(_outputs(self.call, result)), self.whole.is_conclusive
+        return problem
+
+    def undo(self) -> None:
+        """Puts back what the device has overwritten, so that the call can run again."""
+        for tensor, before in self._saved.values():
+            take_layout(tensor, before)
+            raw_bytes.unexpanded(tensor).copy_(before[tuple(map(slice, raw_bytes.unexpanded(tensor).shape))])
+
+    def run(self, work: Callable[[], Any]) -> tuple[Any, str | None]:
+        """Runs, compares, and undoes a wrong result. Returns the result, and what is wrong with it."""
+        if (result := work()) is NotImplemented:
+            return result, None
+        if problem := _or_none(self.call, partial(self.difference, result)):
+            thread.run_as_own(self.undo)
+        return result, problem
+
+
+def _or_none(call: Call, work: Callable[[], Any]) -> Any:
+    """A check that fails must not stop the user's call."""
+    try:
+        return thread.run_as_own(work)
+    except Exception as error:
+        if call.op.namespace == "aten":  # a library's kernel is the user's code too
+            raise_if_from_user(error)
+        log.debug("dispatchguard: %s is not checked: %s", call, error)
         return None

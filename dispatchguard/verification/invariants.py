@@ -39,7 +39,8 @@ def _first(count: int, call: Call, outputs: list[Any]) -> list[Any]:
 _of(
     "ctc_loss embedding_bag embedding_bag_forward_only log_sigmoid_forward nll_loss_forward nll_loss2d_forward "
     "multilabel_margin_loss_forward native_layer_norm native_group_norm weight_norm_interface fused_rms_norm "
-    "scaled_dot_product_attention_math_for_mps linalg_det linalg_solve_ex linalg_lstsq"
+    "scaled_dot_product_attention_math_for_mps scaled_dot_product_efficient_attention "
+    "linalg_det linalg_solve_ex linalg_lstsq"
 )(partial(_first, 1))
 _of("linalg_slogdet")(partial(_first, 2))
 _of("lstm_mps")(partial(_first, 3))

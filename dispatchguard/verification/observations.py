@@ -13,12 +13,11 @@ from dispatchguard.policy.ops.call import Call, dtype_name
 from dispatchguard.policy.ops.names import plain
 from dispatchguard.policy.ops.roles import SELECTORS
 from dispatchguard.policy.ops.shapes import result_shape, shape_function
+from dispatchguard.policy.ops.signatures import MODES
 from dispatchguard.verification.tolerances import is_inexact
 
 HEALTHY = "healthy"
 UNFORESEEN = "unforeseen"  # an empty result that the shapes do not predict
-# Integer arguments that choose a code path.
-MODES = frozenset({"reduction", "mode", "interpolation_mode", "padding_mode"})
 # (argument, key of a test or "" for equality, value)
 Fact = tuple[str, str, Any]
 

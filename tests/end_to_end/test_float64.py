@@ -190,7 +190,7 @@ def test_the_hooks_go_when_the_last_such_tensor_has(device, no_live_tensors, mon
         small + 1
         assert not table.hooked_names()
         view = precise(3, device=device)[1:]
-    table.tidy()
+    table.remove_idle()
     assert table.hooked_names()
     del view
     with pytest.raises(TypeError, match="float64"):

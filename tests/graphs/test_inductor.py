@@ -42,11 +42,11 @@ def guarded(request, monkeypatch):
             policy = policy_for(Target("mps", frozenset({"cpu"})), rules)
             with monkeypatch.context() as patch:
                 patch.setattr(integration, "_active_policy", lambda: policy)
-                integration.hold(1)
+                integration.acquire()
                 try:
                     yield None
                 finally:
-                    integration.hold(-1)
+                    integration.release()
 
     torch.compiler.reset()
     return protect

@@ -115,7 +115,7 @@ def test_a_list_op_that_fails_on_its_second_member_applies_once(protect, device,
 
 
 @pytest.mark.parametrize(
-    "error", [RuntimeError("MPS backend out of memory"), torch.OutOfMemoryError(REFUSAL), ValueError(REFUSAL)]
+    "error", [RuntimeError("MPS backend out of memory"), torch.OutOfMemoryError(REFUSAL), ValueError("Its own.")]
 )
 def test_other_errors_are_no_refusals(protect, device, extension, error):
     def fail(x):

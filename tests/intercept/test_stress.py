@@ -9,7 +9,7 @@ import torch
 from support import counts, run_on_device, sample
 
 import dispatchguard
-from dispatchguard.intercept.engine import thread
+from dispatchguard.intercept.state import NO_WORK, thread
 
 not_on_metal = pytest.mark.skipif(sys.platform == "darwin", reason="Metal survives neither threads nor forks")
 
@@ -101,7 +101,7 @@ def test_ctrl_c_at_any_line_of_a_detour(protect, device, rule_file):
             if survives(stop_at, *statistics):
                 break
             written.add(statistics.cpu().ne(1).sum().item())
-            assert (torch._C._len_torch_dispatch_stack(), thread.moving_bytes) == (depth, False)
+            assert (torch._C._len_torch_dispatch_stack(), thread.own_work()) == (depth, NO_WORK)
     assert written == {0, 4}
 
 

@@ -1,4 +1,4 @@
-"""`decide`, the screen in front of it, and the result shapes that it relies on."""
+"""`decide`, the fast path in front of it, and the result shapes that it relies on."""
 
 import pytest
 import torch
@@ -9,13 +9,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dispatchguard._torch.operators import operator_of
 from dispatchguard.policy.decide import decide
+from dispatchguard.policy.fast_path import holds_for_signature
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.shapes import result_shape, shape_function
+from dispatchguard.policy.ops.signatures import SIGNATURE, key_function
 from dispatchguard.policy.policy import policy_for
+from dispatchguard.policy.rules import schema
+from dispatchguard.policy.rules.conditions import TEST_KEYS
 from dispatchguard.policy.rules.examples import example_call
 from dispatchguard.policy.rules.loading import load
 from dispatchguard.policy.rules.schema import Entry, Example
-from dispatchguard.policy.screen import screen_for
 from dispatchguard.policy.target import Target
 
 META = Target("mps", frozenset({"meta"}))
@@ -60,7 +63,7 @@ def test_conditions(rule_file, condition, matching, other):
         call = example_call(Example(op="aten.sum.dim_IntList", args={"self": "float32[2,3]"} | args))
         plan = policy.plan(call.op)
         assert (decide(policy, plan, call) is not None) is expected
-        assert not (expected and screen_for(policy, plan)(call.args, call.kwargs))
+        assert not (expected and holds_for_signature(policy, plan, call))
 
 
 EXAMPLES = [
@@ -75,7 +78,7 @@ DTYPES = st.sampled_from([torch.float32, torch.half, torch.bfloat16, torch.int64
 
 @settings(max_examples=1500)
 @given(st.data(), st.sampled_from(EXAMPLES), st.sampled_from(["2.10.0", "2.13.0", "2.14.1"]))
-def test_the_screen_never_clears_what_decide_would_act_on(data, example, version):
+def test_the_fast_path_never_clears_what_decide_would_act_on(data, example, version):
     def vary(argument, tensor):
         change = data.draw(st.sampled_from(["none", "none", "dtype", "size"]))
         if change == "dtype":
@@ -86,10 +89,30 @@ def test_the_screen_never_clears_what_decide_would_act_on(data, example, version
             return tensor.new_empty(shape)
         return tensor
 
+    def reshaped(argument, tensor):
+        """Often of the same signature."""
+        if not tensor.is_contiguous() or not tensor.is_meta or not tensor.dim():
+            return tensor
+        count = max(tensor.numel() - data.draw(st.integers(0, 2)), 0)
+        shapes = [
+            tensor.shape,
+            tensor.shape[::-1],
+            [count] + [1] * (tensor.dim() - 1),
+            [1] * (tensor.dim() - 1) + [count],
+        ]
+        return tensor.new_empty(data.draw(st.sampled_from(shapes)))
+
     policy, call = policy_for(META._replace(torch=version)), example.map_tensors(vary)
-    plan = policy.plan(call.op)
-    if screen_for(policy, plan)(call.args, call.kwargs):
-        assert decide(policy, plan, call) is None
+    plan, signature = policy.plan(call.op), key_function(call.op, SIGNATURE)
+    other = call.map_tensors(reshaped)
+    if signature(call.args, call.kwargs) == signature(other.args, other.kwargs):
+        for first, second in (call, other), (other, call):
+            if decide(policy, plan, first) is None and holds_for_signature(policy, plan, first):
+                assert decide(policy, plan, second) is None
+
+
+def test_each_key_of_a_test_is_defined():
+    assert set(schema.Test.__struct_fields__) == set(TEST_KEYS)
 
 
 class ShapeChecker(TorchDispatchMode):

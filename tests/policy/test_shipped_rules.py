@@ -10,6 +10,7 @@ import torch
 from rule_reference import reference
 
 from dispatchguard.policy.decide import decide
+from dispatchguard.policy.fast_path import holds_for_signature
 from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.names import Catalogue, op_key
 from dispatchguard.policy.ops.shapes import span
@@ -17,7 +18,6 @@ from dispatchguard.policy.policy import policy_for
 from dispatchguard.policy.rules.examples import example_call
 from dispatchguard.policy.rules.loading import SHIPPED, load, shipped_names
 from dispatchguard.policy.rules.validation import check_pack
-from dispatchguard.policy.screen import screen_for
 from dispatchguard.policy.target import Target
 from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
 
@@ -62,7 +62,7 @@ def test_rule_decides_its_example_and_not_its_near_miss(name, rule):
     assert deciding_id(rule.example) == rule.id
     assert deciding_id(rule.near_miss) != rule.id
     call = example_call(rule.example)
-    assert not screen_for(policy, policy.plan(call.op))(call.args, call.kwargs)
+    assert not holds_for_signature(policy, policy.plan(call.op), call)
 
 
 def test_reference_is_current():

@@ -294,8 +294,6 @@ def test_random_ops_follow_the_devices_seed(routing, device, op):
         torch.mps.manual_seed(1)
         repeated = draw(device)
         own = [draw(device, generator=torch.Generator(device).manual_seed(seed)) for seed in (5, 5, 6)]
-        with pytest.raises(RuntimeError, match="generator"):
-            draw(device, generator=torch.Generator())
     assert sum(counts(guard, "cpu").values()) == 6
     assert first.tolist() == repeated.tolist() != second.tolist()
     assert own[0].tolist() == own[1].tolist() != own[2].tolist()

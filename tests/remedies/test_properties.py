@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import sample
 
-from dispatchguard.remedies import raw_bytes
+from dispatchguard.remedies.cpu import transfer
 
 STORAGE = 64
 OPS = {
@@ -59,9 +59,10 @@ def is_a_race(op, layout):
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex", "ignore:An output with", "ignore:ComplexHalf")
-@pytest.mark.parametrize("small_bytes", [0, raw_bytes.SMALL_BYTES], ids=["aliased if possible", "copied"])
-def test_routed_ops(protect, device, rule_file, monkeypatch, small_bytes):
-    monkeypatch.setattr(raw_bytes, "SMALL_BYTES", small_bytes)
+@pytest.mark.parametrize("may_alias", [True, False], ids=["aliased if possible", "copied"])
+def test_routed_ops(protect, device, rule_file, monkeypatch, may_alias):
+    if not may_alias:
+        monkeypatch.setattr(transfer, "is_unified", lambda device_type: False)
     routed = ["add", "add_", "mul_", "fill_", "sum", "flip", "cat", "where", "eq"]
 
     @settings(max_examples=400, suppress_health_check=list(HealthCheck))

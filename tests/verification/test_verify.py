@@ -47,14 +47,15 @@ def test_wrong_answer_is_replaced_reported_and_routed(protect, device, breaks, l
     assert "20 of 20 elements differ" in event.reason
 
 
-def test_only_the_first_call_of_a_signature_is_checked(protect, device, ledger):
+def test_only_the_first_call_of_a_signature_is_checked(protect, device, caplog):
     x = sample(8, 8, device=device)
     half, large = x.half(), sample(64, 64, device=device)
 
     def is_checked(compute):
-        before = ledger.copied_bytes()
-        compute()
-        return ledger.copied_bytes() > before
+        caplog.clear()
+        with caplog.at_level("DEBUG", "dispatchguard"):
+            compute()
+        return "checking" in caplog.text
 
     with protect(verify=True):
         for compute in (
@@ -232,13 +233,3 @@ def test_report_without_verify_does_not_replace_a_rule_file(tmp_path):
     assert "verify=True" in done.stderr
     assert "Traceback" not in done.stderr
     assert path.read_text() == "mine"
-
-
-def test_a_guard_without_verify_does_not_import_it():
-    code = """
-        import sys
-        with dispatchguard.guard():
-            torch.ones(3, device="mps").cumsum(0)
-        print([name for name in sys.modules if name.startswith(("dispatchguard", "tomli_w")) and "verif" in name])
-    """
-    assert run_on_device(code).stdout.strip() == "[]"

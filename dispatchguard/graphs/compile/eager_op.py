@@ -20,15 +20,14 @@ from torch.fx import Node
 from dispatchguard._torch.fx import SYMBOLS, GuardOnDataDependentSymNode, tree_leaves, tree_map
 from dispatchguard._torch.operators import EXPLICIT, Operator
 from dispatchguard._torch.tensors import storage_id
-from dispatchguard.graphs.compile.integration import active_engine
 from dispatchguard.graphs.nodes import arguments_of, source_line, value_of
 from dispatchguard.graphs.splicing import in_dim_order, inherit, replace
+from dispatchguard.intercept.active import active_engine
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.hooks.table import table_for
 from dispatchguard.intercept.mode import scope
-from dispatchguard.policy.ops.call import Call, tensors_in
+from dispatchguard.intercept.op_cache import OpCaches
+from dispatchguard.policy.ops.call import Call, TracedCall, tensors_in
 from dispatchguard.policy.policy import Policy
-from dispatchguard.policy.traced import TracedCall
 from dispatchguard.report.events import Location
 
 
@@ -81,7 +80,7 @@ def _results(site: _CallSite, call: Call, outcome: Any) -> list[Tensor]:
 def _with_compiled_rules(engine: Engine) -> Engine:
     target = engine.policy.target._replace(compiled=True)
     policy = Policy(target, engine.policy.packs, engine.policy.ignore)
-    return Engine(policy, engine.recorder, table_for(target.dispatch_key or "").keep, engine.options)
+    return Engine(OpCaches(policy), engine.recorder, engine.track, engine.options, engine.checker)
 
 
 def _run(key: str, device: torch.device, read: list[Tensor], numbers: list[Any], written: Any = ()) -> list[Tensor]:

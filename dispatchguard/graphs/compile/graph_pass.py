@@ -17,12 +17,12 @@ from dispatchguard._torch.fx import (
     no_aot_cache,
     operator_behind,
 )
+from dispatchguard._torch.patching import Args, Kwargs
 from dispatchguard.graphs.compile.eager_op import can_run_eagerly, replace_with_eager_op
 from dispatchguard.graphs.compile.runtime import Applied, Runner, repeats_its_calls
 from dispatchguard.graphs.nodes import call_of, graph_modules, source_line
 from dispatchguard.graphs.splicing import has_constants, remedy_for, splice, traced
 from dispatchguard.graphs.symbolic import UNDECIDED
-from dispatchguard.intercept.hooks.watchers import Args, Kwargs
 from dispatchguard.policy.decide import Verdict, decide, gap_of
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.policy import Policy

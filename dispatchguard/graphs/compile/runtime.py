@@ -12,10 +12,9 @@ from torch.fx import GraphModule
 
 from dispatchguard._torch.dispatch import mode_at, mode_depth, modes_lifted
 from dispatchguard._torch.fx import higher_order_name
+from dispatchguard._torch.patching import Args, Kwargs
 from dispatchguard.graphs.compile.eager_op import frame_at
-from dispatchguard.graphs.compile.integration import active_engine
-from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.hooks.watchers import Args, Kwargs
+from dispatchguard.intercept.active import active_engine
 from dispatchguard.intercept.mode.mode import GuardMode
 from dispatchguard.policy.decide import Verdict
 from dispatchguard.policy.ops.call import NUMBERS
@@ -62,13 +61,13 @@ class Runner:
             frame_at(where)(partial(engine.recorder.record, op, verdict.entry, verdict.action, verdict.detail))
         if not self._repeats or engine.options.verify or mode_depth() != 1 or type(mode_at(0)) is not GuardMode:
             return compiled(*args, **kwargs)
-        kind = engine.policy, _unchecked_by_dynamo(args)
+        kind = engine.caches, _unchecked_by_dynamo(args)
         if kind in self._clean:
             with modes_lifted():
                 return compiled(*args, **kwargs)
-        before = _interventions(engine)
+        before = engine.caches.unclear_calls
         result = compiled(*args, **kwargs)
-        if _interventions(engine) == before and len(self._clean) < _MAX_REMEMBERED:
+        if engine.caches.unclear_calls == before and len(self._clean) < _MAX_REMEMBERED:
             self._clean.add(kind)
         return result
 
@@ -77,7 +76,3 @@ def _unchecked_by_dynamo(args: Args) -> Hashable:
     """Dynamo checks dtypes, shapes and strides, up to symbols, whose values come as inputs. That leaves offsets."""
     inputs = args[0] if len(args) == 1 and type(args[0]) is list else args
     return tuple([x.storage_offset() if isinstance(x, Tensor) else x if type(x) in NUMBERS else None for x in inputs])
-
-
-def _interventions(engine: Engine) -> int:
-    return sum(event.count for report in engine.recorder.reports for event in report.events)

@@ -20,7 +20,7 @@ from dispatchguard.graphs.export.lowering import Inspector, Step
 from dispatchguard.graphs.export.report import AuditReport, reason_of
 from dispatchguard.graphs.export.targets import ExportTarget, Ids, Rules
 from dispatchguard.graphs.nodes import call_of, source_line, value_of
-from dispatchguard.policy.traced import TracedCall
+from dispatchguard.policy.ops.call import TracedCall
 
 log = logging.getLogger("dispatchguard")
 

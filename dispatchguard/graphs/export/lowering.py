@@ -15,9 +15,8 @@ from dispatchguard._util import first_line
 from dispatchguard.graphs.export.targets import ExportTarget
 from dispatchguard.graphs.symbolic import UNDECIDED, Judgement, assuming
 from dispatchguard.policy.decide import Verdict
-from dispatchguard.policy.ops.call import Call, tensors_in
+from dispatchguard.policy.ops.call import Call, TracedCall, tensors_in
 from dispatchguard.policy.rules.schema import Entry
-from dispatchguard.policy.traced import TracedCall
 
 _OPAQUE = Entry(id=UNDECIDED.entry.id, reason="What this op lowers to cannot be told from shapes and dtypes alone.")
 

@@ -10,8 +10,7 @@ from torch.fx import Node
 from dispatchguard._util import printable
 from dispatchguard.graphs.export.lowering import Step
 from dispatchguard.graphs.nodes import source_line
-from dispatchguard.policy.ops.call import dtype_name
-from dispatchguard.policy.traced import results_of
+from dispatchguard.policy.ops.call import dtype_name, results_of
 from dispatchguard.report.events import Event, Report
 
 

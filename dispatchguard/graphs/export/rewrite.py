@@ -18,8 +18,7 @@ from dispatchguard.graphs.export.targets import ExportTarget, Ids, Rules
 from dispatchguard.graphs.nodes import call_of, graph_modules
 from dispatchguard.graphs.splicing import has_constants, remedy_for, splice, traced
 from dispatchguard.graphs.symbolic import Judgement, assuming
-from dispatchguard.policy.ops.call import Call
-from dispatchguard.policy.traced import TracedCall
+from dispatchguard.policy.ops.call import Call, TracedCall
 from dispatchguard.remedies.device.actions import ON_DEVICE
 
 log = logging.getLogger("dispatchguard")

@@ -11,13 +11,12 @@ from dispatchguard._torch.operators import Operator, find_operator
 from dispatchguard.errors import GuardError
 from dispatchguard.graphs.symbolic import Judgement, for_any_size
 from dispatchguard.policy.decide import Verdict, decide
-from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.call import Call, TracedCall
 from dispatchguard.policy.ops.names import did_you_mean, op_key
 from dispatchguard.policy.policy import EMPTY, policy_for
 from dispatchguard.policy.rules.loading import shipped_names
 from dispatchguard.policy.rules.schema import DtypeGap, Rule
 from dispatchguard.policy.target import Target
-from dispatchguard.policy.traced import TracedCall
 from dispatchguard.settings import Source
 
 # Wherever a program's tensors were when it was exported, they are bound for the target.

@@ -13,47 +13,45 @@ from dispatchguard._torch.operators import (
     has_kernel,
     names_with_kernel,
 )
+from dispatchguard.intercept.hooks.wrapped_numbers import TENSOR_OVERLOADS
 from dispatchguard.policy.composites import has_known_inner_ops, has_rules_of_its_own
-from dispatchguard.policy.ops.names import keys_of
+from dispatchguard.policy.ops.names import aten, keys_of
 from dispatchguard.policy.ops.roles import ALLOCATIONS, NEVER_ROUTED, NOT_JOBS, TRANSFERS
 from dispatchguard.policy.ops.shapes import SIZED_OPS
 from dispatchguard.policy.policy import Policy
 
 # The views that have kernels. The others are composites, and none of them is hooked.
-_VIEWS = frozenset(
-    f"aten.{name}"
-    for name in "as_strided view _reshape_alias unfold view_as_real view_as_complex permute resize_ set_ "
-    "_nested_view_from_buffer".split()
+_VIEWS = aten(
+    "as_strided view _reshape_alias unfold view_as_real view_as_complex permute resize_ _nested_view_from_buffer"
 )
 
 
-def is_trusted(policy: Policy, name: str) -> bool:
-    return not policy.trusted_keys.isdisjoint(keys_of(name))
+# Composites that raise an error of their own for the device, before any hook inside them is reached.
+_REFUSING_COMPOSITES = aten("mode.values conj_physical_.default nanmean.out")
 
 
 def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> bool:
+    """`trusts`: once the trusted ops have lost their hooks."""
     packet, overload = keys_of(name)
-    if overload == "aten.view.dtype":
-        return bool(policy.gaps)  # one of the ways in for such a dtype
-    if packet in _VIEWS:
-        return packet == "aten.set_" and bool(policy.gaps) and not trusts
-    if packet in NOT_JOBS or packet.partition(".")[0] in NEVER_ROUTED:
+    if overload == "aten.view.dtype" or packet == "aten.set_":
+        return bool(policy.gaps)  # ways in for such a dtype
+    if packet in _VIEWS or packet in NOT_JOBS or packet.partition(".")[0] in NEVER_ROUTED:
         return False
     has_own_kernel = has_kernel(name, dispatch_key)
     if not has_own_kernel and has_kernel(name, IMPLICIT):
         return False  # a kernel here would cut the op off from its backward; the ops inside it are hooked
     if packet in policy.named_keys or overload in policy.named_keys:
-        if has_own_kernel or not has_known_inner_ops(packet, overload):
+        if has_own_kernel or not has_known_inner_ops(name):
             return has_own_kernel or any(has_kernel(name, key) for key in ("CPU", EXPLICIT, STRUCTURED))
         if has_rules_of_its_own(policy, find_operator(name)):
             return True
-    if trusts and is_trusted(policy, name):
+    if trusts and name not in TENSOR_OVERLOADS and not policy.trusted_keys.isdisjoint((packet, overload)):
         return False
     if packet in ALLOCATIONS:
         return has_own_kernel and bool(policy.gaps or policy.limits)
     if packet in TRANSFERS:
         return has_own_kernel or (overload == "aten.copy_.default" and bool(policy.gaps or policy.limits))
-    return has_own_kernel or packet in SIZED_OPS or has_kernel(name, "CPU")
+    return has_own_kernel or packet in SIZED_OPS or overload in _REFUSING_COMPOSITES or has_kernel(name, "CPU")
 
 
 def _overloads(keys: Iterable[str]) -> set[str]:
@@ -61,12 +59,19 @@ def _overloads(keys: Iterable[str]) -> set[str]:
     return {name for name in all_operator_names() if name.partition(".")[0].lower() in packets}
 
 
-def factory_ops() -> set[str]:
+def factory_ops(dispatch_key: str) -> set[str]:
     """The ops that can put a first tensor on the device."""
-    return _overloads((*ALLOCATIONS, *SIZED_OPS))
+    names = _overloads((*ALLOCATIONS, *SIZED_OPS))
+    return {name for name in names if has_kernel(name, dispatch_key) or not has_kernel(name, IMPLICIT)}
 
 
 def candidates(policies: list[Policy], dispatch_key: str) -> set[str]:
     """Every name for which `is_hooked` can hold."""
-    keys = (*SIZED_OPS, "aten.view", "aten.copy_", *(key for policy in policies for key in policy.named_keys))
+    keys = (
+        *SIZED_OPS,
+        *_REFUSING_COMPOSITES,
+        "aten.view",
+        "aten.copy_",
+        *(key for policy in policies for key in policy.named_keys),
+    )
     return {*names_with_kernel(dispatch_key), *names_with_kernel("CPU"), *_overloads(keys)}

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from math import prod
 
+import torch
 from torch import Tensor
 
-from dispatchguard._torch.operators import Operator
+from dispatchguard._torch.dispatch import NoTorchFunction
 from dispatchguard._torch.registration import Registration, overriding_quietly
 from dispatchguard._util import fork_safe_lock
+from dispatchguard.intercept import threads
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.hooks import selection
 from dispatchguard.intercept.hooks.hook import Hook
-from dispatchguard.intercept.hooks.live_tensors import Keeper
-from dispatchguard.intercept.hooks.watchers import Patches
+from dispatchguard.intercept.hooks.live_tensors import LiveTensorTracker
+from dispatchguard.intercept.hooks.watchers import Watchers
 from dispatchguard.intercept.mode import scope
-from dispatchguard.intercept.op_cache import OpCache
+from dispatchguard.intercept.op_cache import OpCaches
 from dispatchguard.policy.decide import gap_of
+from dispatchguard.policy.fast_path import element_limit
 from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.roles import ALLOCATIONS
 from dispatchguard.policy.policy import Policy
-from dispatchguard.policy.screen import screen_for
+from dispatchguard.report.recorder import Recorder
+
+# A trusted op loses its hook after so many calls of such ops in which no hook has met a new signature.
+QUIET_CALLS = 1000
 
 _lock = fork_safe_lock()
 
@@ -29,58 +37,87 @@ class HookTable:
     def __init__(self, dispatch_key: str) -> None:
         self.key = dispatch_key
         self.process_engine: Engine | None = None
-        self.keepers: dict[Policy, Keeper] = {}  # replaced, never changed, so that threads read it without the lock
+        self.trackers: dict[Policy, LiveTensorTracker] = {}  # replaced, never changed: threads read it with no lock
         self._hooks: dict[str, tuple[Hook, Registration]] = {}
-        self._patches = Patches(self)
-        self._is_waiting = False
+        self._watchers = Watchers(self)
+        self._on_first_use: Callable[[], object] | None = None
+        self._trusts = True
+        self._retired: set[str] = set()  # trusted ops that have lost their hooks
+        self._quiet_calls = 0
         self._removals = 0
 
     @property
     def engines(self) -> list[Engine]:
-        return [engine for engine in (self.process_engine, *self.keepers.values()) if engine is not None]
+        trackers = [tracker.engine for tracker in self.trackers.values()]
+        return trackers if self.process_engine is None else [self.process_engine, *trackers]
 
-    def serve(self, engine: Engine | None, device_is_unused: bool = False) -> None:
-        """Guards the whole process with this engine, or with none.
-
-        While no tensor is on the device, only the ops that can make the first need hooks. That saves start-up time.
-        """
+    def set_engine(self, engine: Engine | None) -> None:
+        """Guards the whole process with this engine, or with none."""
         with _lock:
-            self.process_engine, self._is_waiting = engine, device_is_unused
-            self.keepers = {policy: keeper for policy, keeper in self.keepers.items() if keeper.has_charges()}
+            self.process_engine, self._on_first_use, self._retired = engine, None, set()
+            self._trusts = engine is not None and engine.trusts
+            self._keep_trackers(lambda tracker: tracker.has_live_tensors() or threads.are_sharing_a_guard())
             self._synchronise()
+            if engine is not None and engine.checker is None:
+                self._retire(self._hooks)
 
-    def keep(self, policy: Policy, tensor: Tensor) -> None:
-        """Looks after a tensor of a dtype that the device cannot compute in, on every thread, while it lives."""
+    def await_first_use(self, start: Callable[[], object]) -> None:
+        """Hooks only the ops that can make a first tensor, and calls `start` at the first. That saves start-up time."""
         with _lock:
-            if (keeper := self.keepers.get(policy)) is None:
-                keeper = Keeper(policy, self.keep)
-                self.keepers, self._is_waiting = {**self.keepers, policy: keeper}, False
-                self._synchronise()
-            keeper.take_charge(tensor)
+            self._on_first_use = start
+            self._add(selection.factory_ops(self.key) - self._hooks.keys())
+            self._watchers.follow(True, False)
 
-    def wake(self) -> None:
-        """The device is about to get its first tensor."""
+    def note_first_use(self) -> None:
+        if (start := self._on_first_use) is not None:
+            start()  # it ends in `set_engine`
+
+    def track(self, policy: Policy, tensor: Tensor | None = None) -> None:
+        """Hooks every op, on every thread, while the tensor lives and for some seconds at least."""
         with _lock:
-            if self._is_waiting:
-                self._is_waiting = False
+            if (tracker := self.trackers.get(policy)) is None:
+                tracker = LiveTensorTracker(Engine(OpCaches(policy), Recorder(), self.track))
+                self.trackers, self._retired = {**self.trackers, policy: tracker}, set()
                 self._synchronise()
+            tracker.add(tensor)
 
-    def distrust(self) -> None:
-        with _lock:
-            if self.process_engine is not None and self.process_engine.trusts:
-                self.process_engine.trusts = False
-                self._synchronise()
-
-    def tidy(self) -> None:
-        """Takes out the hooks of keepers that have long had nothing to keep."""
-        if any(keeper.is_idle(self._removals) for keeper in self.keepers.values()):
+    def hook_trusted_ops(self, for_good: bool = False) -> None:
+        self._quiet_calls = 0
+        if self._retired or for_good:
             with _lock:
-                self.keepers = {policy: k for policy, k in self.keepers.items() if not k.is_idle(self._removals)}
+                retired, self._retired = self._retired, set()
+                self._trusts &= not for_good
+                self.add_hooks(retired)
+
+    def remove_idle(self) -> None:
+        """Takes out the hooks that nothing has needed for a while."""
+        with _lock:
+            self._quiet_calls = 0
+            if not threads.are_sharing_a_guard() and self._keep_trackers(lambda each: not each.is_idle(self._removals)):
                 self._removals += 1
                 self._synchronise()
+            self._retire(name for name, (hook, _) in self._hooks.items() if hook.fast_path)
+
+    def _keep_trackers(self, is_kept: Callable[[LiveTensorTracker], bool]) -> bool:
+        """Returns whether any went."""
+        before, self.trackers = self.trackers, {key: each for key, each in self.trackers.items() if is_kept(each)}
+        return len(before) > len(self.trackers)
+
+    def _retire(self, names: Iterable[str]) -> None:
+        # A hook calls its kernel with the GIL held, which is all that keeps two threads from encoding at once.
+        if (engine := self.process_engine) is None or not self._trusts or self.trackers or threads.has_others():
+            return
+        for name in [name for name in names if self._is_trusted(engine, name)]:
+            op = self._hooks[name][0].op
+            if not (op and engine.caches[op].refusals) and not (engine.checker and engine.checker.has_finding(name)):
+                self._retired.add(name)
+                self._remove([name])
+
+    def _is_trusted(self, engine: Engine, name: str) -> bool:
+        return not selection.is_hooked(engine.policy, True, self.key, name)
 
     @contextmanager
-    def changing(self, name: str) -> Iterator[None]:
+    def unhooked(self, name: str) -> Iterator[None]:
         """Steps aside while an op gains or loses a kernel."""
         with _lock:
             self._remove([name])
@@ -88,78 +125,86 @@ class HookTable:
                 yield
             finally:
                 for engine in self.engines:
-                    engine.forget(name)
-                self.cover([name])
+                    engine.caches.forget(name)
+                self.add_hooks([name])
 
-    def cover(self, names: Iterable[str]) -> None:
+    def refresh(self, name: str) -> None:
+        with self.unhooked(name):
+            pass
+
+    def add_hooks(self, names: Iterable[str]) -> None:
         with _lock:
-            self._add([name for name in names if name not in self._hooks and self._is_wanted(name, self.engines)])
+            self._add(self._wanted(names) - self._hooks.keys())
 
     def hooked_names(self) -> list[str]:
         return list(self._hooks)
 
-    def _is_wanted(self, name: str, engines: list[Engine]) -> bool:
-        for engine in engines:  # noqa: SIM110 - this runs for each of a thousand ops at start-up
-            if selection.is_hooked(engine.policy, engine.trusts, self.key, name):
-                return True
-        return False
+    def _wanted(self, names: Iterable[str]) -> set[str]:
+        names, policies = set(names) - self._retired, {engine.policy for engine in self.engines}
+        return {name for policy in policies for name in names if selection.is_hooked(policy, False, self.key, name)}
 
     def _synchronise(self) -> None:
-        engines = self.engines
-        policies = [engine.policy for engine in engines]
-        names = (
-            ()
-            if not engines
-            else selection.factory_ops()
-            if self._is_waiting
-            else selection.candidates(policies, self.key)
-        )
-        wanted = {name for name in names if self._is_wanted(name, engines)}
+        policies = [engine.policy for engine in self.engines]
+        if policies and not self._hooks and self.key == "MPS":
+            # A hook that waited for an earlier non-blocking copy would hold the GIL that the copy needs to end.
+            torch.mps.synchronize()
+        wanted = self._wanted(selection.candidates(policies, self.key)) if policies else set()
         for hook, _ in self._hooks.values():
-            hook.route = None
+            hook.fast_path.clear()
         self._add(wanted - self._hooks.keys())
         self._remove(self._hooks.keys() - wanted)
-        self._patches.follow()
+        self._watchers.follow(bool(policies), bool(self.trackers))
 
     def _add(self, names: Iterable[str]) -> None:
         if names:
             with overriding_quietly():
                 for name in names:
-                    hook = Hook(self, name)
-                    self._hooks[name] = hook, Registration(name, self.key, hook.run)
+                    hook = Hook(self, name, self.key)
+                    self._hooks[name] = hook, Registration(name, self.key, hook.function)
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:
             if name in self._hooks:
                 hook, registration = self._hooks.pop(name)
                 registration.remove()
-                hook.route = None
+                hook.fast_path.clear()
 
-    def route_for(self, hook: Hook, op: Operator) -> OpCache | None:
-        """Gives the hook a route whose screen speaks for every engine."""
-        with _lock:
-            self.wake()
-            if not (engines := self.engines) or self._hooks.get(hook.name, (None,))[0] is not hook:
-                return None
-            first = engines[0]
-            route = first.route(op)
-            if others := [e.route(op) for e in engines if not e.policy.gaps.keys() <= first.policy.gaps.keys()]:
-                routes = [route, *others]
-                route = OpCache(route.plan, lambda args, kwargs: all(each.clears(args, kwargs) for each in routes))
-            is_trusted = all(engine.trusts for engine in engines) and selection.is_trusted(first.policy, hook.name)
-            lean = is_trusted and not route.refused
-            route.clears_hooked = screen_for(first.policy, route.plan, trusted=True) if lean else route.clears
-            hook.route = route
-            return route
+    def engines_for(self, hook: Hook, call: Call) -> list[Engine]:
+        self.note_first_use()
+        engine = self.process_engine
+        # Once so large a tensor exists, even trusted ops must raise a clear error.
+        is_allocation = call.op.packet in ALLOCATIONS
+        if engine and is_allocation and (1 << prod(call.args[0]).bit_length()) - 1 > element_limit(engine.policy):
+            self.hook_trusted_ops(for_good=True)
+        return self.engines if self._hooks.get(hook.name, (None,))[0] is hook else []
 
     def engine_for(self, call: Call) -> Engine | None:
-        """The innermost guard, unless the call has a dtype that only a keeper knows."""
+        """The innermost guard, unless the call has a dtype that only a tracker knows."""
         guard = scope.innermost()
         if guard is None or guard.policy.target.dispatch_key != self.key:
             guard = self.process_engine
-        if not self.keepers or (guard is not None and gap_of(guard.policy, call)):
+        if not self.trackers or (guard is not None and guard.policy in self.trackers and len(self.trackers) == 1):
             return guard
-        return next((keeper for keeper in self.keepers.values() if keeper.claims(call)), guard)
+        with NoTorchFunction():
+            if guard is not None and (gap_of(guard.policy, call) or call.get("non_blocking")):
+                return guard
+            return next((tracker.engine for tracker in self.trackers.values() if tracker.handles(call)), guard)
+
+    def count_call(self, hook: Hook) -> Callable[[], None] | None:
+        engine = self.process_engine
+        is_temporary = engine is None or (self._trusts and self._is_trusted(engine, hook.name))
+        return self._count_quiet_call if is_temporary else None
+
+    def _count_quiet_call(self) -> None:
+        self._quiet_calls += 1
+        if self._quiet_calls > QUIET_CALLS:
+            self.remove_idle()
+
+    def note_unclear(self, hook: Hook, engine: Engine, call: Call) -> None:
+        """A new signature is a sign that the program has moved on, and trusted ops may now meet new ones too."""
+        with NoTorchFunction():
+            if self._trusts and engine.checker and engine.judge(call) is None and engine.checker.is_pending(call):
+                self.hook_trusted_ops()
 
 
 _tables: dict[str, HookTable] = {}

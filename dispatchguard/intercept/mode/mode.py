@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,114 +12,141 @@ from dispatchguard._torch import dispatch
 from dispatchguard._torch.dispatch import mode_depth, never_compiled, pop_mode, push_mode, set_key_excluded
 from dispatchguard._torch.operators import Operator, OpOverload, operator_of
 from dispatchguard.intercept.engine import Engine
+from dispatchguard.intercept.op_cache import key_of
+from dispatchguard.intercept.state import raise_if_from_user, thread
+from dispatchguard.policy.composites import repeats_its_inner_calls
+from dispatchguard.policy.decide import involves_device
 from dispatchguard.policy.ops.call import NUMBERS, Call, with_wrapped_numbers
 from dispatchguard.policy.ops.roles import Role
-from dispatchguard.policy.screen import covers_inner_ops
+from dispatchguard.policy.ops.signatures import EXACT, SIGNATURE, KeyFunction, key_function
 
-# The route, unless the op is unguarded; how to run a cleared call; the keys to switch on.
-_Entry = tuple[Any, Any, tuple[Any, ...]]
 _NO_KEYWORDS: dict[str, Any] = {}
 _RESTORABLE = dispatch.AUTOCAST | dispatch.VERSION_COUNTING
+_COMPOSITES = (Role.COMPOSITE_EXPLICIT, Role.COMPOSITE_IMPLICIT)
+_REDISPATCH: Any = object()  # on the fast path, in place of a function: the call needs `GuardMode.redispatch`
 
 
-class _Thread(threading.local):
-    enclosing_keys: Any = None  # which of _RESTORABLE are on inside the op that is being opened, if one is
-
-
-_thread = _Thread()
+class _Entry(NamedTuple):
+    run: Callable[..., Any]
+    signature: KeyFunction | None = None  # None: the op is unguarded
+    metadata: Any = None
+    known: Any = None  # looks a signature up in the fast path
+    keys: tuple[Any, ...] = ()  # to switch on
 
 
 class GuardMode(dispatch.QuietMode):
     supports_higher_order_operators = True
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__()
-        self.serve([engine])
-
-    def serve(self, engines: list[Engine]) -> None:
-        """Takes the engines of the enclosing blocks, outermost first."""
-        self.engines, self.engine = engines, engines[-1]
-        self._table: dict[int, _Entry] = {}  # by the overload's id
+    def serve(self, engine: Engine) -> None:
+        self.engine, self._entries = engine, engine.caches.mode_entries
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
         try:
-            route, run, keys = self._table[id(func)]
+            run, signature, metadata, known, keys = self._entries[id(func)]
         except KeyError:
             if not isinstance(func, OpOverload):
                 return self._higher_order(func, args, kwargs or {})
-            route, run, keys = self._learn(func)
-        if route is None:
+            run, signature, metadata, known, keys = self._entry_for(operator_of(func))
+        if signature is None:
             try:
                 return run(*args, **kwargs)
             except RuntimeError:
                 if not args or type(args[0]) not in NUMBERS:
                     raise
             return Call(operator_of(func), args, kwargs).run()  # a view of a wrapped scalar, as in torch.jit.trace
-        # This mode is the lowest of the user's, so what remains is a fake, functional or proxy mode: nothing will run.
         if mode_depth():
-            return Call(route.plan.op, args, kwargs).run()
+            return self._pass_down(Call(operator_of(func), args, kwargs), types)
         if types:
             return NotImplemented  # the subclass unwraps itself with this mode on
-        if route.clears(args, kwargs):
-            route.cleared += 1
-            for key in keys:
-                set_key_excluded(key, False)
-            try:
-                return run(*args, **kwargs) if kwargs else run(*args)
-            except Exception as error:
-                return self.engine.rescue(route, Call(route.plan.op, args, kwargs), self, error)
-        for key in dispatch.LAZY_BITS:
+        try:
+            run = known(signature(args, kwargs))
+            if type(run) is dict:
+                run = run.get(metadata(args, kwargs))
+        except Exception as error:
+            raise_if_from_user(error)
+            run = None
+        if run is None:
+            return self._handle(Call(operator_of(func), args, kwargs).readable())
+        for key in keys:
             set_key_excluded(key, False)
-        return self.engine.handle(route, Call(route.plan.op, args, kwargs), self)
+        try:
+            if run is _REDISPATCH:
+                return self.redispatch(Call(operator_of(func), args, kwargs))
+            return run(*args, **kwargs) if kwargs else run(*args)
+        except Exception as error:
+            return self.engine.retry_on_cpu(Call(operator_of(func), args, kwargs), self, error)
 
-    def _learn(self, func: Any) -> _Entry:
-        op, engine = operator_of(func), self.engine
-        route = engine.route(op)
-        role = route.plan.role
-        run: Any = op.run if op.takes_numbers or role is Role.UNGUARDED else op.run_boxed
-        if role is Role.UNGUARDED:
-            entry: _Entry = None, run, ()
-        elif role in (Role.COMPOSITE_EXPLICIT, Role.COMPOSITE_IMPLICIT):
-            if not covers_inner_ops(engine.policy, op):
-                run = self._through_native(op)
-            elif role is Role.COMPOSITE_IMPLICIT and op.is_view:
-                run = _as_tracked_view(run)
-            entry = route, run, dispatch.LAZY_BITS
+    def _entry_for(self, op: Operator) -> _Entry:
+        cache = self.engine.caches[op]
+        if (role := cache.rules.role) is Role.UNGUARDED:
+            entry = _Entry(op.run)
         else:
-            entry = route, self._through_native(op) if op.writes_lists else run, _lazy_bits_for(op, role)
-        self._table[id(func)] = entry
+            run = op.run if op.takes_numbers else op.run_boxed
+            run = _as_tracked_view(run) if role is Role.COMPOSITE_IMPLICIT and op.is_view else run
+            functions = key_function(op, SIGNATURE), key_function(op, EXACT)
+            entry = _Entry(run, *functions, cache.mode_path.get, _lazy_bits_for(op, role))
+        self._entries[id(op.overload)] = entry
         return entry
 
-    def _through_native(self, op: Operator) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self.native(Call(op, args, kwargs))
+    def _pass_down(self, call: Call, types: Any) -> Any:
+        """This mode is the lowest of the user's, so what remains is a fake, functional or proxy mode."""
+        with dispatch.NoTorchFunction():
+            if not types and not dispatch.is_faking() and involves_device(self.engine.policy, call):
+                self.engine.track(self.engine.policy, None)  # make_fx runs real tensors, and only hooks are below it
+        return call.run()
 
-    def native(self, call: Call) -> Any:
-        role = self.engine.route(call.op).plan.role
-        decomposes = role is Role.COMPOSITE_IMPLICIT
-        if (decomposes or role is Role.COMPOSITE_EXPLICIT) and _needs_opening(call):
-            return self.opened(call, decomposes)
-        if not decomposes and not call.op.writes_lists:
+    def _handle(self, call: Call) -> Any:
+        for key in dispatch.LAZY_BITS:
+            set_key_excluded(key, False)
+        engine, op = self.engine, call.op
+        if (grain := engine.clearance(call)) is None:
+            return engine.handle(call, self)
+        cache, signature = engine.caches[op], key_of(call, SIGNATURE)
+        run = (self._entries.get(id(op.overload)) or self._entry_for(op)).run
+        if cache.rules.role not in _COMPOSITES:
+            needs_redispatch = op.writes_lists or (not op.takes_numbers and _has_numbers(call))
+        elif repeats_its_inner_calls(op) and _may_use_device(call) and not _has_numbers(call):
+            # If every call inside is cleared, then they will be for the same metadata again.
+            metadata, before = key_of(call, EXACT), engine.caches.unclear_calls
+            result = engine.run_on_device(call, self)
+            if engine.caches.unclear_calls == before:
+                cache.mode_path.add_exact(signature, metadata, run)
+            return result
+        else:
+            needs_redispatch = not repeats_its_inner_calls(op) or _may_use_device(call) or _has_numbers(call)
+        if grain is EXACT:
+            cache.mode_path.add_exact(signature, key_of(call, EXACT), _REDISPATCH if needs_redispatch else run)
+        else:
+            cache.mode_path.add(signature, _REDISPATCH if needs_redispatch else run)
+        return engine.run_on_device(call, self)
+
+    def redispatch(self, call: Call) -> Any:
+        role = self.engine.caches[call.op].rules.role
+        is_implicit = role is Role.COMPOSITE_IMPLICIT
+        if role in _COMPOSITES and _may_use_device(call):
+            return self.run_decomposed(call, is_implicit)
+        if not is_implicit and not call.op.writes_lists:
             return call.run()
-        with dispatch.keys_allowed(_keys_inside(call, decomposes)):
+        with dispatch.keys_allowed(_keys_inside(call, is_implicit)):
             return call.run()
 
-    def opened(self, call: Call, decomposes: bool = False) -> Any:
-        keys, kernel = _keys_inside(call, decomposes), call.op.composite_kernel(decomposes)
+    def run_decomposed(self, call: Call, is_implicit: bool = False) -> Any:
+        keys, kernel = _keys_inside(call, is_implicit), call.op.composite_kernel(is_implicit)
         args = with_wrapped_numbers(call.op, call.args)
         if keys is dispatch.NO_KEYS:
-            return self.guarded(partial(kernel, *args, **call.kwargs))
+            return self.run_guarded(partial(kernel, *args, **call.kwargs))
         with dispatch.keys_allowed(keys):
-            return self.guarded(partial(kernel, *args, **call.kwargs), keys)
+            return self.run_guarded(partial(kernel, *args, **call.kwargs), keys)
 
-    def guarded(self, work: Callable[[], Any], keys: Any = dispatch.NO_KEYS) -> Any:
-        outer, depth = _thread.enclosing_keys, mode_depth()
+    def run_guarded(self, work: Callable[[], Any], keys: Any = dispatch.NO_KEYS) -> Any:
+        outer, depth = thread.enclosing_keys, mode_depth()
         try:
-            _thread.enclosing_keys = keys
+            thread.enclosing_keys = keys
             push_mode(self)
             return work()
         finally:
-            _thread.enclosing_keys = outer
+            thread.enclosing_keys = outer
             if mode_depth() > depth:
                 pop_mode()
 
@@ -129,7 +155,7 @@ class GuardMode(dispatch.QuietMode):
         import wrapt
 
         def guarded(function: Callable[..., Any], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return self.guarded(partial(function, *args, **kwargs), None)
+            return self.run_guarded(partial(function, *args, **kwargs), None)
 
         def wrap(value: Any) -> Any:
             is_function = callable(value) and not isinstance(value, OpOverload | dispatch.HigherOrderOperator | type)
@@ -138,19 +164,25 @@ class GuardMode(dispatch.QuietMode):
         return func(*(args if mode_depth() else map(wrap, args)), **kwargs)
 
 
-def _needs_opening(call: Call) -> bool:
+def _has_numbers(call: Call) -> bool:
+    return any(type(call[argument.name]) in NUMBERS for argument in call.op.tensor_arguments)
+
+
+def _may_use_device(call: Call) -> bool:
     may_use_device = call.op.takes_device
-    for _, tensor in call.tensors:
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
-            return False  # such tensors have kernels of their own
-        may_use_device = may_use_device or not tensor.is_cpu
+    with dispatch.NoTorchFunction():
+        for _, tensor in call.tensors:
+            if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+                return False  # such tensors have kernels of their own
+            may_use_device = may_use_device or not tensor.is_cpu
     return may_use_device
 
 
 def _lazy_bits_for(op: Operator, role: Role) -> tuple[Any, ...]:
     """A handler starts with these keys off, and a kernel that makes a conjugate or negative view would go wrong.
 
-    Only copies are handed zero tensors, and an elementwise kernel takes no imaginary part of a conjugate.
+    Torch's ZeroTensor fallback passes a zero tensor on to `copy_` and `clone` alone, and no pointwise kernel calls
+    `imag`, which is what makes a negative view.
     """
     if role is Role.ALLOCATION:
         return ()
@@ -161,20 +193,20 @@ def _lazy_bits_for(op: Operator, role: Role) -> tuple[Any, ...]:
 
 def _as_tracked_view(run: Callable[..., Any]) -> Callable[..., Any]:
     def tracked(*args: Any, **kwargs: Any) -> Any:
-        if _thread.enclosing_keys is None:
+        if thread.enclosing_keys is None:
             set_key_excluded(dispatch.Key.ADInplaceOrView, False)  # so that the view shares its base's version counter
         return run(*args, **kwargs)
 
     return tracked
 
 
-def _keys_inside(call: Call, decomposes: bool) -> Any:
+def _keys_inside(call: Call, is_implicit: bool) -> Any:
     """A handler starts with autocast and version counting off. Which would be on inside this op, but for the mode?"""
     op = call.op
-    if not decomposes:
+    if not is_implicit:
         # A list op leaves it to the ops inside to bump its members' versions.
         return dispatch.VERSION_COUNTING if op.writes_lists else dispatch.NO_KEYS
     # Only under inference_mode, or inside another op, does such an op arrive whole.
-    if (keys := _thread.enclosing_keys) is dispatch.NO_KEYS:
+    if (keys := thread.enclosing_keys) is dispatch.NO_KEYS:
         return keys
     return (dispatch.allowed_by_caller(_RESTORABLE) if keys is None else keys) - dispatch.keys_with_kernels(op)

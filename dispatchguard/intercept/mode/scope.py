@@ -1,78 +1,60 @@
-"""The guards that a thread is inside. They share one mode, which serves the innermost."""
+"""The `guard()` blocks that a thread is inside. Nested ones share one mode, which serves the innermost."""
 
 from __future__ import annotations
 
 import atexit
-import sys
-import threading
-import time
-from types import FrameType
+from dataclasses import dataclass
 
 from dispatchguard._torch import dispatch
 from dispatchguard.errors import GuardError
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.mode.ctc import accept_cpu_lengths
 from dispatchguard.intercept.mode.mode import GuardMode
-
-_HANDLER = GuardMode.__torch_dispatch__.__code__
-# After a backward pass, the autograd thread needs the GIL to drop its copy of the mode. Too late, and it aborts.
-_EXIT_GRACE_SECONDS = 0.02
+from dispatchguard.intercept.state import thread
 
 
-class _Thread(threading.local):
-    mode: GuardMode | None = None
-    lifted_only_cpu_tensors = False
-
-
-_thread = _Thread()
-
-
-def _current_mode() -> GuardMode | None:
-    if _thread.mode is not None or not dispatch.is_in_backward():
-        return _thread.mode
-    # The autograd thread inherits the mode stack, but not Python's thread-locals. While it handles an op, a mode is
-    # off the stack, and only its frame shows it.
-    for mode in map(dispatch.mode_at, range(dispatch.mode_depth())):
-        if isinstance(mode, GuardMode):
-            return mode
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not _HANDLER:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
+@dataclass(eq=False)
+class _Block:
+    engine: Engine
+    mode: GuardMode
 
 
 def innermost() -> Engine | None:
-    """Also on the autograd thread, during a backward pass that began in a block."""
-    mode = _current_mode()
-    return None if mode is None else mode.engine
+    return thread.blocks[-1].engine if thread.blocks else None
+
+
+def _switch_thread(lifts_only_cpu_tensors: bool, uses_autograd_thread: bool) -> tuple[bool, bool]:
+    before = dispatch.lifts_only_cpu_tensors(), dispatch.is_multithreading_enabled()
+    dispatch.lift_only_cpu_tensors(lifts_only_cpu_tensors)
+    dispatch.set_multithreading_enabled(uses_autograd_thread)
+    return before
 
 
 def enter(engine: Engine) -> None:
-    if (mode := _current_mode()) is not None:
-        mode.serve([*mode.engines, engine])
-        return
-    accept_cpu_lengths(innermost)
-    _thread.mode = GuardMode(engine)
-    _thread.lifted_only_cpu_tensors = dispatch.lifts_only_cpu_tensors()
-    dispatch.lift_only_cpu_tensors(True)  # or no mode sees the move in torch.tensor(data, device=...)
-    # At the bottom, nearest the device: other modes see the user's ops and not ours, and their own ops are guarded.
+    if not thread.blocks:
+        # No mode sees the move in torch.tensor(data, device=...) without the first flag, which autograd's thread would
+        # not inherit. So backward passes run on this one, as the CPU's do.
+        thread.torch_flags = _switch_thread(True, False)
     with dispatch.modes_lifted() as stack:
-        stack.insert(0, _thread.mode)
+        # While it handles an op the mode is off the stack, and a kernel may open a guard of its own.
+        if not thread.blocks or (mode := thread.blocks[-1].mode) not in stack:
+            # At the bottom, nearest the device: other modes see the user's ops and not ours, and theirs are guarded.
+            stack.insert(0, mode := GuardMode())
+        mode.serve(engine)
+        thread.blocks.append(_Block(engine, mode))
 
 
 def leave(engine: Engine) -> None:
     """Removes by identity, since generators and coroutines leave their blocks in any order."""
-    if (mode := _current_mode()) is None or engine not in mode.engines:
+    if (block := next((each for each in thread.blocks[::-1] if each.engine is engine), None)) is None:
         raise GuardError("A guard must be left on the thread that entered it. To cover many threads, use enable().")
-    engines = mode.engines[::-1]
-    engines.remove(engine)
-    if engines:
-        mode.serve(engines[::-1])
+    thread.blocks.remove(block)
+    if sharers := [each for each in thread.blocks if each.mode is block.mode]:
+        block.mode.serve(sharers[-1].engine)
         return
     with dispatch.modes_lifted() as stack:
-        stack[:] = [other for other in stack if other is not mode]
-    dispatch.lift_only_cpu_tensors(_thread.lifted_only_cpu_tensors)
-    _thread.mode = None
+        stack[:] = [mode for mode in stack if mode is not block.mode]
+    if not thread.blocks:
+        _switch_thread(*thread.torch_flags)
 
 
 @atexit.register
@@ -80,4 +62,3 @@ def _leave_all() -> None:
     """Torch's thread-local state must not outlive the interpreter with Python objects in it."""
     while engine := innermost():
         leave(engine)
-    time.sleep(_EXIT_GRACE_SECONDS)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dispatchguard._torch.dispatch import NoTorchFunction
 from dispatchguard._torch.operators import Argument, Operator, wrapped_number
+from dispatchguard._torch.tensors import as_readable
 
 NUMBERS = frozenset({bool, int, float, complex})
-_CONSTANTS = NUMBERS | {str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -33,6 +34,8 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 def with_wrapped_numbers(op: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Python sees a wrapped scalar as a plain number; most entry points want the tensor back."""
+    if NUMBERS.isdisjoint(map(type, args)):
+        return args
     wrapped = [*args]
     for argument in op.tensor_arguments:
         at = argument.position
@@ -107,10 +110,12 @@ class Call:
                 changed[argument.name] = [change(argument, t) if isinstance(t, Tensor) else t for t in value]
         return self.replace(**changed)
 
-    def signature(self) -> Hashable:
-        """Equal for calls of one op that differ only in their tensors' data."""
-        keywords = (*self.kwargs, *_metadata(self.kwargs.values())) if self.kwargs else ()
-        return _metadata(self.args), keywords, torch.get_default_dtype()
+    def readable(self) -> Call:
+        """The call with operands whose metadata can be read without running a subclass's code."""
+        if self.op.namespace != "aten" or all(type(tensor) is Tensor for _, tensor in self.tensors):
+            return self
+        with NoTorchFunction():
+            return self.map_tensors(lambda argument, tensor: tensor if argument.written else as_readable(tensor))
 
     def run(self) -> Any:
         """Dispatch this call afresh."""
@@ -132,16 +137,14 @@ def _describe(tensor: Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
 
 
-def _metadata(values: Iterable[Any]) -> tuple[Any, ...]:
-    facts: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind in _CONSTANTS:
-            facts += kind, value  # 1, 1.0 and True are equal, and promote differently
-        elif isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
-            facts += value.dtype, value.device, value.shape, value.stride(), value.storage_offset(), value.is_neg()
-        elif kind is list:
-            facts.append(_metadata(value))
-        else:
-            facts.append(object())  # nothing is known to be like it
-    return tuple(facts)
+class TracedCall(Call):
+    __slots__ = ("result",)
+
+    def __init__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        super().__init__(op, args, kwargs)
+        self.result = result
+
+
+def results_of(call: Call) -> list[Tensor]:
+    """Empty for a call that is yet to run."""
+    return list(tensors_in(call.result)) if isinstance(call, TracedCall) else []

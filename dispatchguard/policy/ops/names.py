@@ -10,6 +10,8 @@ import torch
 from dispatchguard._torch.operators import Operator, all_operator_names, find_operator, is_defined
 from dispatchguard.errors import RuleError
 
+EVERY_OP = "*"  # in a rule: each op that has a kernel and is not trusted
+
 
 def aten(names: str) -> frozenset[str]:
     """`aten("add mul.Tensor")` names every overload of `add`, and one of `mul`. A test checks that each exists."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from enum import Enum
 
-from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, Operator
+from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, Argument, Operator
+from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.names import aten
 
 
 class Role(Enum):
-    KERNEL = "runs a kernel on the device"
+    KERNEL = "launches a kernel on the device"
     MISSING = "has no kernel for the device"
     TRANSFER = "copies data"
     ALLOCATION = "allocates without computing"
@@ -36,10 +38,30 @@ NOT_JOBS = aten(
     "_resize_output_ _assert_tensor_metadata _has_same_storage_numel "
     "_has_compatible_shallow_copy_type _copy_from _copy_from_and_resize"
 )
+# These update their running statistics although their schemas do not say so.
+_NORMS_THAT_WRITE = aten(
+    "native_batch_norm batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts "
+    "cudnn_batch_norm miopen_batch_norm"
+)
+_OVERWRITERS = aten("copy_ fill_ zero_ uniform_ normal_ random_ exponential_ bernoulli_")
+# These are given notes whose layout only the device's own forward kernel knows.
+READS_DEVICE_NOTES = re.compile(r"(embedding_bag|ctc_loss|log_sigmoid).*_backward")
 # Collectives write later, from another thread and without saying so: a CPU copy would lose what they write.
 NEVER_ROUTED = frozenset(
     {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "prim", "profiler"}
 )
+
+
+def is_written(call: Call, argument: Argument) -> bool:
+    if argument.written:
+        return True
+    is_statistic = call.op.packet in _NORMS_THAT_WRITE and argument.name.startswith("running_")
+    return is_statistic and call.get("training") is not False
+
+
+def is_overwritten(call: Call, argument: Argument) -> bool:
+    """Whether what the argument held before does not matter. A library's op may read its `out=`."""
+    return argument.written and call.op.namespace == "aten" and (argument.is_out or call.op.packet in _OVERWRITERS)
 
 
 def role_of(op: Operator, dispatch_key: str | None) -> Role:
@@ -62,6 +84,6 @@ def role_of(op: Operator, dispatch_key: str | None) -> Role:
     if op.has_kernel(EXPLICIT):
         return Role.COMPOSITE_EXPLICIT
     # A structured op's composite kernel only allocates and calls its out= form, which is as missing as it is.
-    if op.has_kernel("CPU"):
+    if op.has_kernel("CPU") and (op.is_structured or not op.has_kernel(STRUCTURED)):
         return Role.MISSING
     return Role.COMPOSITE_EXPLICIT if op.has_kernel(STRUCTURED) else Role.UNGUARDED

@@ -13,10 +13,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from dispatchguard._torch.dispatch import QuietMode
 from dispatchguard._torch.operators import IMPLICIT, Operator
 from dispatchguard.errors import RuleError
-from dispatchguard.policy.ops.names import Catalogue, did_you_mean, op_key, parse_dtype
+from dispatchguard.policy.ops.names import EVERY_OP, Catalogue, did_you_mean, op_key, parse_dtype
 from dispatchguard.policy.ops.roles import DATA_MOVERS
 from dispatchguard.policy.ops.shapes import shape_function
-from dispatchguard.policy.rules.conditions import TENSOR_FACTS, argument_named, compile_rule, compile_test, keys_given
+from dispatchguard.policy.rules.conditions import TEST_KEYS, argument_named, compile_rule, compile_test, keys_given
 from dispatchguard.policy.rules.loading import LoadedPack
 from dispatchguard.policy.rules.schema import Entry, Expected, Limit, Rule, Test
 
@@ -50,6 +50,8 @@ def check_pack(loaded: LoadedPack, whole_composites: Collection[str] | None) -> 
             if isinstance(entry, Limit) and entry.max_dimension is entry.max_elements is entry.max_rank is None:
                 raise RuleError("a limit needs max_dimension, max_elements or max_rank")
         for name in getattr(entry, "ops", ()):
+            if name == EVERY_OP:
+                continue
             with _blame(loaded, entry, "ops"):
                 if namespace := _unloaded_namespace(name, catalogue):
                     unloaded.add(namespace)
@@ -143,7 +145,7 @@ def _check_conditions(loaded: LoadedPack, rule: Rule, name: str, overloads: list
 
 def _fits(expected: Expected, schema_type: str) -> bool:
     if isinstance(expected, Test):
-        return "Tensor" in schema_type or not keys_given(expected).keys() & {*TENSOR_FACTS, "size"}
+        return "Tensor" in schema_type or not any(TEST_KEYS[key].rules_out for key in keys_given(expected))
     if isinstance(expected, list):
         return "List" in schema_type
     if isinstance(expected, str):

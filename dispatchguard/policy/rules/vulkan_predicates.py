@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.call import Call, results_of
 from dispatchguard.policy.rules.predicates import predicate
-from dispatchguard.policy.traced import results_of
 
 # A texture's axes are a tensor's last three dimensions, from the last; the batch is stacked along the third.
 _WIDTH, _HEIGHT, _CHANNELS = _AXES = (0, 1, 2)

@@ -2,34 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from dispatchguard._torch.dispatch import current_autograd_node
 from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, Operator
+from dispatchguard._torch.tensors import NOT_RESIZABLE
 from dispatchguard.errors import GuardError
-from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.roles import TRANSFERS
+from dispatchguard.policy.ops.shapes import result_shape, shape_function
+from dispatchguard.policy.ops.signatures import EXACT, key_function
 from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
 from dispatchguard.remedies.cpu.rng import draw_seed, run_seeded, uses_randomness
+from dispatchguard.remedies.cpu.shared_memory import equal_out_form
 from dispatchguard.remedies.cpu.transfer import HostTransfer
-from dispatchguard.remedies.direct_results import run_into_device_buffers
 
 # Like indices and 0-dim tensors, a device kernel accepts these from the CPU.
 _CTC = frozenset({"targets", "input_lengths", "target_lengths"})
 
+_MAX_LAYOUTS = 1024
+_layouts: dict[Hashable, list[tuple[torch.Size, tuple[int, ...], torch.dtype]]] = {}
 
-@cache
+
+def _vector_norm(call: Call) -> Any:
+    """`renorm_backward` asks for the device's accumulation dtype, which on MPS is float32 even for float64."""
+    if call["self"].dtype.to_real() is torch.float64 and "Renorm" in type(current_autograd_node()).__name__:
+        call = call.replace(dtype=None)
+    return call.run()
+
+
 def cpu_kernel(op: Operator) -> Callable[[Call], Any] | None:
     if op.packet in MPS_ONLY_CPU_KERNELS:
         return MPS_ONLY_CPU_KERNELS[op.packet]
+    if op.name == "aten.linalg_vector_norm.default":
+        return _vector_norm
     return Call.run if any(map(op.has_kernel, ("CPU", EXPLICIT, IMPLICIT, STRUCTURED, "SparseCPU"))) else None
 
 
 def transfer_for(call: Call) -> HostTransfer:
-    """A trip from the device that the call involves, to which the results return."""
+    """A transfer from the device that the call involves, to which the results return."""
     device = call.device
     if device is None or device.type == "cpu":
         device = next(tensor.device for _, tensor in call.tensors if not tensor.is_cpu)
@@ -49,21 +65,56 @@ def refuse_mixed_devices(call: Call, device: torch.device) -> None:
             )
 
 
-def run_on_cpu(call: Call, transfer: HostTransfer) -> Any:
-    if (kernel := cpu_kernel(call.op)) is None:
+def raise_if_cpu_refuses(call: Call) -> None:
+    """Tries the call on copies."""
+    transfer, kernel = transfer_for(call), cpu_kernel(call.op)
+    refuse_mixed_devices(call, transfer.device)
+    assert kernel is not None
+    run_seeded(kernel, 0, transfer.to_host(call))
+
+
+def run_on_cpu(
+    call: Call,
+    transfer: HostTransfer,
+    kernel: Callable[[Call], Any] | None = None,
+    ready: dict[int, Tensor] | None = None,
+) -> Any:
+    """`kernel` takes the place of the CPU's own. `ready` has host tensors to use, by the original's id."""
+    if (kernel := kernel or cpu_kernel(call.op)) is None:
         raise GuardError(f"{call} cannot run on this device, and has no CPU kernel either. Use another op or dtype.")
     refuse_mixed_devices(call, transfer.device)
     if uses_randomness(call):
-        kernel = partial(run_seeded, kernel, draw_seed(call, transfer.device))
-    elif kernel is Call.run and not call.op.written:
-        kernel = partial(run_into_device_buffers, transfer)
+        if (generator := call.get("generator")) is None or generator.device.type != "cpu":
+            # Drawing a seed launches a kernel, which an empty result should not.
+            is_empty = 0 in (result_shape(call, shape_function(call.op)) or [t.numel() for t in call.operands[:1]])
+            kernel = partial(run_seeded, kernel, 0 if is_empty else draw_seed(transfer.device, generator))
+    elif kernel is Call.run and (out_form := equal_out_form(call.op)) is not None:
+        kernel = partial(_run_into_device_buffers, out_form, transfer)
     try:
-        return transfer.run(call, kernel)
+        return transfer.run(call, kernel, ready)
     except RuntimeError as error:
-        # An aliased `out=` of the wrong size cannot grow. The op stopped at sizing it, before any write.
-        if not transfer.aliases or "not resizable" not in str(error):
+        if not transfer.has_aliased or call.op.namespace != "aten" or NOT_RESIZABLE not in str(error):
             raise
-    copying = HostTransfer(transfer.device, may_alias=False)
-    result = copying.run(call, kernel)
-    transfer.bytes_moved += copying.bytes_moved
+    return transfer.run(call, kernel, ready, may_alias=False)
+
+
+def _run_into_device_buffers(out_form: Operator, transfer: HostTransfer, call: Call) -> Any:
+    """Saves copying the results, once an earlier call with the same metadata has shown their layout."""
+    if not transfer.has_aliased or any(tensor.layout is not torch.strided for tensor in call.operands):
+        return call.run()
+    key = call.op, key_function(call.op, EXACT)(call.args, call.kwargs), torch.get_default_dtype()
+    if layouts := _layouts.get(key):
+        outs = {out.name: transfer.allocate_shared(*each) for out, each in zip(out_form.written, layouts, strict=True)}
+        if all(out is not None for out in outs.values()):
+            try:
+                return Call(out_form, call.args, call.kwargs | outs).run()
+            except RuntimeError as error:
+                if NOT_RESIZABLE not in str(error):
+                    raise
+                _layouts[key] = []  # it grows its `out=` for scratch space
+    result = call.run()
+    if layouts is None and all(tensor.numel() and not tensor.is_conj() for tensor in tensors_in(result)):
+        if len(_layouts) >= _MAX_LAYOUTS:
+            _layouts.clear()
+        _layouts[key] = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors_in(result)]
     return result

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dispatchguard._torch.dispatch import AUTOGRAD, VERSION_COUNTING, keys_allowed
-from dispatchguard._torch.tensors import attention_math, lstm
+from dispatchguard._torch.tensors import TWISTER_WORDS, attention_math, lstm
 from dispatchguard.errors import GuardError
 from dispatchguard.policy.ops.call import Call
+from dispatchguard.remedies.cpu.rng import Seed, cpu_stream_from, draw_seed
 
 aten = torch.ops.aten
 _LSTM_OPTIONS = ("has_biases", "num_layers", "dropout", "train", "bidirectional", "batch_first")
@@ -43,6 +45,39 @@ def _attention(call: Call) -> tuple[Tensor, Tensor]:
     return attention_math(**arguments)
 
 
+def _gradients(forward: Callable[[list[Tensor]], Any], inputs: list[Tensor], given: list[Any]) -> tuple[Tensor, ...]:
+    """Runs the forward pass again, so that nothing depends on what the device saved."""
+    with torch.inference_mode(False), keys_allowed(AUTOGRAD | VERSION_COUNTING), torch.enable_grad():
+        leaves = [tensor.detach().clone().requires_grad_() for tensor in inputs]
+        outputs = forward(leaves)
+        seeds = [torch.zeros_like(out) if grad is None else grad for out, grad in zip(outputs, given, strict=True)]
+        return torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+
+
+def _attend(call: Call, tensors: list[Tensor]) -> tuple[Tensor]:
+    if call["dropout_p"]:
+        raise GuardError(f"{call} cannot repeat the device's dropout on the CPU. Use the math backend of attention.")
+    query, key, value, *bias = tensors
+    options = {"is_causal": call["is_causal"], "scale": call["scale"], "enable_gqa": query.size(-3) != key.size(-3)}
+    return (attention_math(query, key, value, *bias, **options)[0],)
+
+
+def _attention_inputs(call: Call) -> list[Any]:
+    return [call[name] for name in ("query", "key", "value", "attn_bias") if call[name] is not None]
+
+
+def _efficient_attention(call: Call) -> tuple[Tensor, ...]:
+    """The layout of the log-sum-exp is each device's own. An empty one brings the backward op to the CPU too."""
+    query, (result,) = call["query"], _attend(call, _attention_inputs(call))
+    states = (query.new_zeros((), dtype=torch.int64) for _ in range(2))
+    return result, query.new_empty(*query.shape[:-2], 0, dtype=torch.float32), *states
+
+
+def _efficient_attention_backward(call: Call) -> tuple[Tensor | None, ...]:
+    grads = [*_gradients(partial(_attend, call), _attention_inputs(call), [call["grad_out_"]]), None]
+    return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, call["grad_input_mask"], strict=False))
+
+
 def _geometry(call: Call) -> tuple[Any, ...]:
     extra = call.get("output_padding")
     return call["stride"], call["padding"], call["dilation"], extra is not None, extra or [0], call["groups"]
@@ -58,9 +93,8 @@ def _convolution_backward(call: Call) -> tuple[Tensor, ...]:
     return aten.convolution_backward(*tensors, [grad.shape[1]], *_geometry(call), [*wanted, False][:3])[: len(wanted)]
 
 
-def _run_lstm(call: Call, tensors: list[Tensor], seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+def _run_lstm(call: Call, tensors: list[Tensor], seed: Seed) -> tuple[Tensor, Tensor, Tensor]:
+    with cpu_stream_from(seed):
         return lstm(tensors[0], tensors[1:3], tensors[3:], *(call[name] for name in _LSTM_OPTIONS))
 
 
@@ -69,25 +103,18 @@ def _lstm(call: Call) -> tuple[Tensor, ...]:
 
     The empty ones bring the backward op to the CPU too, where the seed lets it repeat this pass.
     """
-    seed = (
-        torch.randint(1 << 24, (1,), device="cpu")
-        if call["dropout"] and call["train"]
-        else torch.zeros(1, device="cpu")
-    )
+    seed = draw_seed("cpu") if call["dropout"] and call["train"] else torch.zeros(TWISTER_WORDS, device="cpu")
     nothing = call["input"].new_empty(0)
-    return *_run_lstm(call, [call["input"], *call["hx"], *call["params"]], int(seed)), seed.float(), nothing, nothing
+    return *_run_lstm(call, [call["input"], *call["hx"], *call["params"]], seed), seed.float(), nothing, nothing
 
 
 def _lstm_backward(call: Call) -> tuple[Any, ...]:
-    ran_here = call["cell_state_fwd"].numel() == 0 and call["z_state"].numel() == 1
+    ran_here = call["cell_state_fwd"].numel() == 0 and call["z_state"].numel() == TWISTER_WORDS
     if call["dropout"] and call["train"] and not ran_here:
         raise GuardError(f"{call} cannot repeat the device's dropout on the CPU. Route aten._lstm_mps there as well.")
-    with keys_allowed(AUTOGRAD | VERSION_COUNTING), torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_() for tensor in (call["input"], *call["hx"], *call["params"])]
-        outputs = _run_lstm(call, leaves, int(call["z_state"]) if ran_here else 0)
-        given = (call[name] for name in ("grad_y", "grad_hy", "grad_cy"))
-        seeds = [torch.zeros_like(out) if grad is None else grad for out, grad in zip(outputs, given, strict=True)]
-        grads = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+    run = partial(_run_lstm, call, seed=call["z_state"] if ran_here else 0)
+    given = [call[name] for name in ("grad_y", "grad_hy", "grad_cy")]
+    grads = _gradients(run, [call["input"], *call["hx"], *call["params"]], given)
     return grads[0], list(grads[1:3]), list(grads[3:])
 
 
@@ -95,6 +122,8 @@ MPS_ONLY_CPU_KERNELS: dict[str, Callable[[Call], Any]] = {
     "aten.linear_backward": _linear_backward,
     "aten.max_pool2d_backward": _max_pool2d_backward,
     "aten._scaled_dot_product_attention_math_for_mps": _attention,
+    "aten._scaled_dot_product_efficient_attention": _efficient_attention,
+    "aten._scaled_dot_product_efficient_attention_backward": _efficient_attention_backward,
     "aten._mps_convolution": _convolution,
     "aten._mps_convolution_transpose": _convolution,
     "aten.mps_convolution_backward": _convolution_backward,

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dispatchguard._torch.operators import Operator
+from dispatchguard._torch.tensors import TWISTER_WORDS, set_twister_words
 from dispatchguard.policy.ops.call import Call
+
+# A number gives one of 2^32 streams, which soon repeat. A tensor is a generator's whole state.
+Seed = int | Tensor
 
 
 def uses_randomness(call: Call) -> bool:
@@ -19,10 +25,25 @@ def uses_randomness(call: Call) -> bool:
     return all(switch is None or switch for switch in switches)
 
 
-def draw_seed(call: Call, device: torch.device) -> int:
-    """One number from the generator that the op would have used."""
-    draw = torch.empty((), dtype=torch.int64, device=device).random_(generator=call.get("generator"))
-    return int(draw.cpu())
+def draw_seed(device: torch.device | str, generator: torch.Generator | None = None) -> Tensor:
+    """Words of 24 bits, which any floating-point kernel draws exactly and float32 can carry."""
+    return torch.empty(TWISTER_WORDS, dtype=torch.int32, device=device).random_(1 << 24, generator=generator).cpu()
+
+
+def _seeded(generator: torch.Generator, seed: Seed) -> torch.Generator:
+    generator.manual_seed(seed if isinstance(seed, int) else 0)
+    if isinstance(seed, Tensor):
+        words = seed.long()
+        set_twister_words(generator, (words << 8 ^ words.roll(1)) & 0xFFFFFFFF)
+    return generator
+
+
+@contextmanager
+def cpu_stream_from(seed: Seed) -> Iterator[None]:
+    """For a kernel that takes no generator."""
+    with torch.random.fork_rng(devices=[]):
+        _seeded(torch.default_generator, seed)
+        yield
 
 
 @cache
@@ -32,9 +53,8 @@ def _form_with_generator(op: Operator) -> Operator | None:
     return next((sibling for sibling in same if sibling.arguments.keys() == wanted), None)
 
 
-def run_seeded(kernel: Callable[[Call], Any], seed: int, call: Call) -> Any:
+def run_seeded(kernel: Callable[[Call], Any], seed: Seed, call: Call) -> Any:
     if (op := _form_with_generator(call.op)) is not None:
-        return kernel(Call(op, call.args, call.kwargs).replace(generator=torch.Generator("cpu").manual_seed(seed)))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+        return kernel(Call(op, call.args, call.kwargs).replace(generator=_seeded(torch.Generator("cpu"), seed)))
+    with cpu_stream_from(seed):
         return kernel(call)

@@ -11,17 +11,14 @@ from torch import Tensor
 from dispatchguard._torch.operators import Argument
 from dispatchguard._torch.tensors import storage_id
 from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.roles import is_overwritten, is_written
 from dispatchguard.policy.ops.shapes import span
 from dispatchguard.remedies import raw_bytes
-from dispatchguard.remedies.cpu.shared_memory import alias, is_unified
-from dispatchguard.remedies.substitution import is_written, run_with_substitutes
+from dispatchguard.remedies.cpu.shared_memory import alias, alias_tensor, is_unified
+from dispatchguard.remedies.substitution import run_with_substitutes
 
 _ALIGNMENT = 16
 _CPU = torch.device("cpu")
-# What these held before does not matter.
-_OVERWRITERS = frozenset(
-    f"aten.{name}_" for name in ("copy", "fill", "zero", "uniform", "normal", "random", "exponential", "bernoulli")
-)
 
 
 class _Use(NamedTuple):
@@ -33,68 +30,72 @@ class _Use(NamedTuple):
 
 
 class HostTransfer:
-    def __init__(self, device: torch.device, may_alias: bool = True) -> None:
+    """Where memory is shared, the CPU works on the device's own buffers. Elsewhere it gets copies."""
+
+    def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.may_alias = may_alias
-        self.aliases = False
         self.bytes_moved = 0
-        self._in_place: set[int] = set()
+        self.has_aliased = False
+        self._is_idle = False  # whether the device has finished all that was queued
+        self._aliased: dict[torch.UntypedStorage, Tensor] = {}  # by a host storage, a device tensor over the same bytes
 
-    def run(self, call: Call, kernel: Callable[[Call], Any], lent: dict[int, Tensor] | None = None) -> Any:
-        """Runs `kernel` on host versions of the call's tensors. `lent` has ready ones, by the original's id."""
-        hosts = self.lend(call, lent or {})
+    def run(
+        self, call: Call, kernel: Callable[[Call], Any], ready: dict[int, Tensor] | None = None, may_alias: bool = True
+    ) -> Any:
+        """Runs `kernel` on host versions of the call's tensors. `ready` has some, by the original's id."""
+        hosts = self._host_tensors(call, ready or {}, may_alias)
         stays_on_host = call.device is not None and call.device.type == "cpu"
-
-        def on_host(host_call: Call) -> Any:
-            return kernel(host_call.replace(device=_CPU) if call.op.takes_device else host_call)
-
         try:
             return run_with_substitutes(
                 call,
                 lambda argument, tensor: hosts.get(id(tensor), tensor),
                 self._write_back,
                 lambda position, result: result if stays_on_host else self.upload(result),
-                on_host,
+                lambda host_call: kernel(_for_cpu(host_call)),
             )
         finally:
-            if self.aliases:
-                torch.mps.synchronize()  # as _host_alias_storage demands after host access
+            if self.has_aliased:
+                torch.mps.synchronize()  # as _host_alias_storage demands after host access; nothing is queued
 
-    def lend(self, call: Call, ready: dict[int, Tensor]) -> dict[int, Tensor]:
+    def to_host(self, call: Call, ready: dict[int, Tensor] | None = None) -> Call:
+        """A copy of the call that shares nothing writable with it."""
+        hosts = self._host_tensors(call, ready or {}, may_alias=False)
+        hosts |= {id(t): t.clone() for argument, t in call.tensors if t.is_cpu and is_written(call, argument)}
+        return _for_cpu(call.map_tensors(lambda _, tensor: hosts.get(id(tensor), tensor)))
+
+    def _host_tensors(self, call: Call, ready: dict[int, Tensor], may_alias: bool) -> dict[int, Tensor]:
         hosts = dict(ready)
-        away = [(argument, t) for argument, t in call.tensors if not t.is_cpu and id(t) not in hosts]
-        writes = any(is_written(call, argument) for argument, _ in away)
-        by_storage: dict[int, list[_Use]] = {}
-        for argument, tensor in away:
+        by_storage: dict[int, list[tuple[Argument, Tensor]]] = {}
+        for argument, tensor in call.tensors:
+            if tensor.is_cpu or id(tensor) in hosts:
+                continue
             if tensor.layout is not torch.strided:
                 hosts[id(tensor)] = tensor.cpu()
             elif tensor.numel() == 0:
                 hosts[id(tensor)] = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-            elif not writes and raw_bytes.is_small_and_plain(tensor):
-                hosts[id(tensor)] = self.download_small(tensor)
             else:
-                by_storage.setdefault(storage_id(tensor), []).append(_use(call, argument, tensor))
-        for uses in by_storage.values():
-            hosts.update(self._alias(uses) or {k: v for group in _overlapping(uses) for k, v in self._fetch(group)})
+                by_storage.setdefault(storage_id(tensor), []).append((argument, tensor))
+        for sharers in by_storage.values():
+            first = sharers[0][1]
+            # An alias cannot grow. ATen's ops find that out before they write and can start again, unlike others.
+            is_aliasable = may_alias and (call.op.namespace == "aten" or not any(a.written for a, _ in sharers))
+            if is_aliasable and self._shares_memory() and (storage := alias(first.untyped_storage())) is not None:
+                for _, tensor in sharers:
+                    hosts[id(tensor)] = raw_bytes.tensor_over(storage, raw_bytes.byte_offset(tensor), tensor)
+                self._aliased[storage] = first
+            else:
+                for group in _overlapping([_use(call, *sharer) for sharer in sharers]):
+                    hosts.update(self._fetch(group))
         return hosts
 
-    def download_small(self, tensor: Tensor) -> Tensor:
-        self.bytes_moved += tensor.nbytes
-        return raw_bytes.moved(tensor, _CPU)
-
-    def start_aliasing(self) -> bool:
-        if not self.aliases and self.may_alias and is_unified(self.device.type):
+    def _shares_memory(self) -> bool:
+        """If so, this waits until the CPU may touch it."""
+        if not is_unified(self.device.type):
+            return False
+        if not self._is_idle:
             torch.mps.synchronize()
-            self.aliases = True
-        return self.aliases
-
-    def _alias(self, uses: list[_Use]) -> dict[int, Tensor] | None:
-        if max(use.stop - use.start for use in uses) < raw_bytes.SMALL_BYTES or not self.start_aliasing():
-            return None
-        if (storage := alias(uses[0].tensor.untyped_storage())) is None:
-            return None
-        self._in_place.update(id(use.tensor) for use in uses)
-        return {id(use.tensor): raw_bytes.tensor_over(storage, use.start, use.tensor) for use in uses}
+            self._is_idle = self.has_aliased = True
+        return True
 
     def _fetch(self, uses: list[_Use]) -> Iterator[tuple[int, Tensor]]:
         """Copies views that overlap as one run of bytes, which keeps their overlap and their strides."""
@@ -106,54 +107,71 @@ class HostTransfer:
             cores = [raw_bytes.unexpanded(tensor) for tensor in distinct.values()]
             is_thin = 2 * sum(core.nbytes for core in cores) < stop - start
             if is_thin or (len(cores) == 1 and raw_bytes.is_dense(cores[0])):
-                for (key, tensor), core in zip(distinct.items(), cores, strict=True):
-                    yield key, self._gather(tensor, core, read)
+                for key, tensor in distinct.items():
+                    yield key, self.download(tensor, read)
                 return
         host = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
         if read:
             device_bytes = torch.empty(0, dtype=torch.uint8, device=uses[0].tensor.device)
-            self.copy(host, device_bytes.set_(uses[0].tensor.untyped_storage(), start, host.shape, (1,)))
+            self._copy(host, device_bytes.set_(uses[0].tensor.untyped_storage(), start, host.shape, (1,)))
         for use in uses:
             yield id(use.tensor), raw_bytes.tensor_over(host.untyped_storage(), use.start - start, use.tensor)
 
-    def _gather(self, tensor: Tensor, core: Tensor, read: bool) -> Tensor:
-        host = torch.empty_like(core, device="cpu")
-        if read:
-            self.copy(host, core)
-        return raw_bytes.with_lazy_bits_of(tensor, host if core is tensor else host.expand(tensor.shape))
+    def download(self, tensor: Tensor, read: bool = True) -> Tensor:
+        core = raw_bytes.unexpanded(tensor)
+        host = raw_bytes.with_lazy_bits_of(core, torch.empty_like(core, device="cpu"))
+        if read and host.numel():
+            self._copy(host, core)
+        return host if core is tensor else host.expand(tensor.shape)
 
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        raw_bytes.copy_bits(target, source)
-        self.bytes_moved += source.nbytes
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        """Through an alias if there is one, since each copy by the device is a wait for it."""
+        aliased = alias_tensor(source if target.is_cpu else target) if self._shares_memory() else None
+        if aliased is None:
+            raw_bytes.copy_bits(target, source)
+            self.bytes_moved += source.nbytes
+        else:
+            raw_bytes.copy_bits(*((target, aliased) if target.is_cpu else (aliased, source)))
 
     def _write_back(self, tensor: Tensor, host: Tensor) -> None:
         if tensor.layout is not torch.strided:
             tensor.copy_(host.to(tensor.device))
-        elif id(tensor) not in self._in_place and tensor.numel():
-            self.copy(raw_bytes.unexpanded(tensor), raw_bytes.unexpanded(host))
+        elif host.untyped_storage() not in self._aliased and tensor.numel():
+            self._is_idle = False  # `resize_` may have queued a copy, into a buffer that queued work still uses
+            self._copy(raw_bytes.unexpanded(tensor), raw_bytes.unexpanded(host))
+
+    def allocate(self, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        self._is_idle = False  # another thread's queued work may still use a recycled buffer
+        return raw_bytes.allocate(shape, strides, dtype, self.device)
+
+    def allocate_shared(self, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
+        """A host tensor over a new device buffer, which `upload` then need not copy."""
+        placed = self.allocate(shape, strides, dtype)
+        if (host := alias_tensor(placed) if self._shares_memory() else None) is not None:
+            self._aliased[host.untyped_storage()] = placed
+        return host
 
     def upload(self, host: Tensor) -> Tensor:
         if not host.is_cpu:
             return host
-        if raw_bytes.is_small_and_plain(host):
-            self.bytes_moved += host.nbytes
-            return raw_bytes.moved(host, self.device)
-        if host.layout is not torch.strided or host.is_quantized:
+        if host.layout is not torch.strided or host.is_quantized or host.is_nested:
             return host.to(self.device)
-        host = host.resolve_conj().resolve_neg()
-        if not raw_bytes.is_dense(host):
-            host = host.contiguous()
-        placed = raw_bytes.allocate(host.shape, host.stride(), host.dtype, self.device)
+        if (owner := self._aliased.get(host.untyped_storage())) is not None:
+            return raw_bytes.view_like(owner, host)
+        placed = raw_bytes.with_lazy_bits_of(host, self.allocate(host.shape, host.stride(), host.dtype))
         if host.numel():
-            self.copy(placed, host)
+            self._copy(raw_bytes.unexpanded(placed), raw_bytes.unexpanded(host))
         return placed
+
+
+def _for_cpu(call: Call) -> Call:
+    return call.replace(device=_CPU) if call.op.takes_device else call
 
 
 def _use(call: Call, argument: Argument, tensor: Tensor) -> _Use:
     start = raw_bytes.byte_offset(tensor)
-    overwritten = argument.is_out or (argument.written and call.op.packet in _OVERWRITERS)
     stop = start + span(tensor.shape, tensor.stride()) * tensor.element_size()
-    return _Use(tensor, start, stop, not overwritten, is_written(call, argument))
+    return _Use(tensor, start, stop, not is_overwritten(call, argument), is_written(call, argument))
 
 
 def _overlapping(uses: list[_Use]) -> list[list[_Use]]:

@@ -1,0 +1,24 @@
+"""The errors with which the guard stops a call."""
+
+from __future__ import annotations
+
+from dispatchguard.errors import GuardError, OversizeError
+from dispatchguard.policy.decide import Verdict
+from dispatchguard.policy.ops.call import Call
+
+
+def error_for(call: Call, verdict: Verdict) -> Exception:
+    entry = verdict.entry
+    lift = f'pass ignore=["{entry.id}"] to let the device try'
+    if verdict.action == "oversize":
+        return OversizeError(
+            f"{call} is too large for the device. {verdict.detail} {entry.reason} "
+            f"Reshape the tensor, work on it in chunks or on the CPU, or {lift}."
+        )
+    if verdict.action == "reject":
+        return GuardError(f"{call} is rejected by rule {entry.id}: {entry.reason} Avoid this call, or {lift}.")
+    why = f"{entry.reason} {verdict.detail}".strip()
+    return GuardError(
+        f"{call} would run on the CPU, which strict mode forbids. Rule {entry.id}: {why} "
+        f"Avoid this call, turn strict off, or {lift}."
+    )
