@@ -16,6 +16,7 @@ from dispatchguard.policy.ops.shapes import span
 from dispatchguard.policy.policy import policy_for
 from dispatchguard.policy.rules.examples import example_call
 from dispatchguard.policy.rules.loading import SHIPPED, load, shipped_names
+from dispatchguard.policy.rules.schema import Example
 from dispatchguard.policy.rules.validation import check_pack
 from dispatchguard.policy.screen import screen_for
 from dispatchguard.policy.target import Target
@@ -65,6 +66,32 @@ def test_rule_decides_its_example_and_not_its_near_miss(name, rule):
     assert not screen_for(policy, policy.plan(call.op))(call.args, call.kwargs)
 
 
+def verdict_on(release, op, **args):
+    policy = policy_for(Target("mps", frozenset({"meta"}), None, release, "26.5", "Apple M4"))
+    call = example_call(Example(op=f"aten.{op}", args=args))
+    verdict = decide(policy, policy.plan(call.op), call)
+    return verdict and verdict.entry.id
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gaps"),
+    [
+        ("float8_e4m3fn", ["mps-float8", None, None]),
+        ("float8_e8m0fnu", ["mps-float8", "mps-float8-e8m0", None]),
+        ("float8_e5m2", ["mps-float8", "mps-float8-others", "mps-float8-others"]),
+    ],
+)
+def test_float8_is_left_to_the_releases_that_have_it(dtype, gaps):
+    releases = ("2.14.1", "2.15.0", "2.16.0")
+    assert [verdict_on(release, "_to_copy", self=f"{dtype}[4]", dtype="bfloat16") for release in releases] == gaps
+
+
+def test_uploads_block_until_2_16():
+    upload = {"self": "float32[4] cpu", "device": "mps", "non_blocking": True}
+    verdicts = [verdict_on(f"2.{minor}.0", "_to_copy", **upload) for minor in range(12, 17)]
+    assert verdicts == ["mps-copy-non-blocking", *["mps-copy-non-blocking-hang"] * 3, None]
+
+
 def test_reference_is_current():
     written = (Path(__file__).parents[2] / "docs" / "rule-reference.md").read_text(encoding="utf-8")
     assert written == reference(), "run: python tools/rule_reference.py > docs/rule-reference.md"
@@ -75,7 +102,8 @@ NO_REFERENCE = {"mps-histc-integers", "mps-linear-mixed-dtypes", "mps-lstm-backw
 
 
 def is_small(rule):
-    return all(span(tensor.shape, tensor.stride()) < 2**21 for _, tensor in example_call(rule.example).tensors)
+    tensors = (tensor for _, tensor in example_call(rule.example).tensors)
+    return all(tensor.storage_offset() + span(tensor.shape, tensor.stride()) < 2**21 for tensor in tensors)
 
 
 RUNNABLE = [
@@ -96,6 +124,8 @@ def filled_in(call, device):
             values = torch.randint(-(2**40), 2**40, (count,), generator=generator)
         elif model.dtype in (torch.uint16, torch.int32):
             values = values * 1000
+        elif model.dtype == torch.int8:
+            values = values * 255 - 128
         elif call.get("beta") == 0 and argument.name == "self":
             values.fill_(math.nan)
         storage = values.to(model.dtype).to("cpu" if model.is_cpu else device)

@@ -85,8 +85,8 @@ def weight_in_no_memory_format(call: Call) -> bool:
 @predicate
 def channels_last_with_gaps(call: Call) -> bool:
     """The input is a slice of a channels-last tensor."""
-    image = call["input"]
-    return image.stride(1) == 1 and span(image.shape, image.stride()) > image.numel()
+    image = call["input" if "input" in call.op.arguments else "self"]
+    return image.dim() > 1 and image.stride(1) == 1 and span(image.shape, image.stride()) > image.numel()
 
 
 @predicate
