@@ -92,6 +92,11 @@ def test_uploads_block_until_2_16():
     assert verdicts == ["mps-copy-non-blocking", *["mps-copy-non-blocking-hang"] * 3, None]
 
 
+def test_products_convolutions_and_attention_are_never_trusted():
+    trusted = [name for trust in load("mps").pack.trust for name in trust.ops]
+    assert [name for name in trusted if re.search(r"mm|linear|conv|attention", name)] == []
+
+
 def test_reference_is_current():
     written = (Path(__file__).parents[2] / "docs" / "rule-reference.md").read_text(encoding="utf-8")
     assert written == reference(), "run: python tools/rule_reference.py > docs/rule-reference.md"
