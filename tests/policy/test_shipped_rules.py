@@ -97,6 +97,14 @@ def test_products_convolutions_and_attention_are_never_trusted():
     assert [name for name in trusted if re.search(r"mm|linear|conv|attention", name)] == []
 
 
+@pytest.mark.parametrize("name", ["mps", "cuda"])
+def test_no_refusal_takes_an_error_that_is_never_retried(name):
+    pack = load(name).pack
+    refused = [text for refusal in pack.refusal for text in refusal.messages]
+    assert any("out of memory" in text for text in pack.never_retried)
+    assert [(text, kept) for text in refused for kept in pack.never_retried if text in kept or kept in text] == []
+
+
 def test_reference_is_current():
     written = (Path(__file__).parents[2] / "docs" / "rule-reference.md").read_text(encoding="utf-8")
     assert written == reference(), "run: python tools/rule_reference.py > docs/rule-reference.md"
@@ -104,6 +112,14 @@ def test_reference_is_current():
 
 # The CPU has no answer for these: test_chunk_and_decompose.py covers histc, and LSTM needs Metal's states.
 NO_REFERENCE = {"mps-histc-integers", "mps-linear-mixed-dtypes", "mps-lstm-backward-strided"}
+# A routed random op draws from the device's seed, so its values are not those of the same call on the CPU.
+RANDOM = {
+    "mps-attention-dropout",
+    "mps-exponential-zero",
+    "mps-lstm-dropout",
+    "mps-multinomial-impossible",
+    "mps-rand-half-reaches-one",
+}
 
 
 def is_small(rule):
@@ -152,8 +168,8 @@ def pack_of_only(rule, folder):
 @pytest.mark.parametrize("rule", RUNNABLE, ids=lambda rule: rule.id)
 def test_example_gives_the_cpu_answer(rule, device, protect, tmp_path):
     example = example_call(rule.example)
-    expected = MPS_ONLY_CPU_KERNELS.get(example.op.packet, Call.run)(filled_in(example, "cpu"))
-    call = filled_in(example, device)
+    call, on_cpu = filled_in(example, device), filled_in(example, "cpu")
+    expected = MPS_ONLY_CPU_KERNELS.get(example.op.packet, Call.run)(on_cpu)
     with protect(rules=[pack_of_only(rule, tmp_path)]) as guard:
         result = call.run()
 
@@ -162,6 +178,11 @@ def test_example_gives_the_cpu_answer(rule, device, protect, tmp_path):
     assert rule.action == "cpu" or "cpu" not in actions.values()
     if "attention" in example.op.name:
         result, expected = result[0], expected[0]  # Metal leaves the weights undefined
+    if result is None:  # an optimizer's step returns nothing
+        result, expected = call["self"], on_cpu["self"]
     for got, wanted in zip(tensors_in(result), tensors_in(expected), strict=True):
+        if rule.id in RANDOM:
+            assert (got.shape, got.dtype, got.device.type) == (wanted.shape, wanted.dtype, torch.device(device).type)
+            continue
         tolerance = {"rtol": 1e-4, "atol": 1e-4} if wanted.dtype in (torch.float32, torch.complex64) else {}
         torch.testing.assert_close(got.cpu(), wanted, **tolerance)

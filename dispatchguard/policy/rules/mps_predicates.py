@@ -33,6 +33,18 @@ def leading_dim(call: Call, *, last_dims: int) -> bool:
 
 
 @predicate
+def any_leading_dim(call: Call, *, last_dims: int) -> bool:
+    """Some member of `dim` comes before the last {last_dims} dimensions."""
+    return any(leading_dim(call.replace(dim=dim), last_dims=last_dims) for dim in call["dim"])
+
+
+@predicate
+def draws_by_exponential(call: Call) -> bool:
+    """`multinomial` draws one sample, or draws without replacement."""
+    return call["num_samples"] == 1 or not call["replacement"]
+
+
+@predicate
 def uneven_windows(call: Call) -> bool:
     """The pooled height or width does not divide the input's."""
     pooled = call.get("output_size") or call["grad_output"].shape[-2:]
