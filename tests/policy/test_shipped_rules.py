@@ -105,6 +105,18 @@ def test_no_refusal_takes_an_error_that_is_never_retried(name):
     assert [(text, kept) for text in refused for kept in pack.never_retried if text in kept or kept in text] == []
 
 
+@pytest.mark.parametrize("release", ["2.13.0", "2.16.0"])
+def test_a_large_models_weights_are_not_cut(release):
+    table = "bfloat16[262144,5376]"  # 2.8 GB
+    assert verdict_on(release, "linear", input="bfloat16[1,1,5376]", weight=table) is None
+    assert verdict_on(release, "index_select", self=table, dim=0, index="int64[1]") is None
+
+
+def test_trusted_ops_are_not_cut():
+    assert verdict_on("2.13.0", "exp", self="float16[32768,65536]") is None
+    assert verdict_on("2.13.0", "cumsum", self="float16[32768,65536]", dim=1) == "mps-operand-past-2p31"
+
+
 def test_reference_is_current():
     written = (Path(__file__).parents[2] / "docs" / "rule-reference.md").read_text(encoding="utf-8")
     assert written == reference(), "run: python tools/rule_reference.py > docs/rule-reference.md"
