@@ -1,44 +1,113 @@
-"""Finds the user's line behind an op."""
+"""Finds the user's line behind an op, and the library's line under it."""
 
 from __future__ import annotations
 
 import os
+import re
 import sys
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
 from dispatchguard._torch.dispatch import is_in_backward
-from dispatchguard.report.events import Location
+from dispatchguard.report.events import MAX_EVENTS, Location
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _BACKWARD_CALLER = os.path.join(_TORCH, "autograd", "graph.py")
+_SCRIPT_FOLDERS = (os.path.dirname(sys.executable or "") or None, os.path.expanduser("~/.local/bin"))
+# What pip, `trust_remote_code` and `torch.hub` fetch is not the user's to edit.
+_INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|transformers_modules|torch/hub)/(.+)")
+
+# A frame's owner is one of these, or the name of an installed package.
+_HIDDEN, _USER, _SCRIPT = "", "(user)", "(script)"
+# These start a program, and are no part of it.
+_LAUNCHERS = {_SCRIPT, *"_pytest pytest pluggy xdist execnet absl click fire hydra typer gunicorn uvicorn".split()}
+
+_owners: dict[str, str] = {}
+_lines: dict[tuple[int, int], tuple[Location, str, CodeType]] = {}
 
 
 @lru_cache(maxsize=4096)
 def is_users_file(path: str) -> bool:
+    """Whether the file is outside torch, the standard library and this package."""
     if path.startswith((_TORCH, _OURS, "<frozen ", "<eval_with_key>")) or f"{os.sep}wrapt{os.sep}" in path:
         return False
     return not path.startswith(_STANDARD_LIBRARY) or "site-packages" in path
 
 
-def _first_users_line(frame: FrameType | None) -> Location | None:
+def users_line() -> tuple[Location, str]:
+    """The innermost line of the user's own code, and that of a library under it, or "" if there is none."""
+    installed: list[FrameType] = []
+    own = _first_own_frame(sys._getframe(1), installed)
+    if own is None and is_in_backward():
+        # The autograd thread has no Python caller, but the thread that called backward() is waiting for it.
+        waiting = [frame for frame in sys._current_frames().values() if frame.f_code.co_filename == _BACKWARD_CALLER]
+        if len(waiting) == 1:
+            own = _first_own_frame(waiting[0], installed)
+    if own is None:
+        if not installed:
+            return ("(backward)" if is_in_backward() else "(unknown)", 0), ""
+        own = _programs_frame(installed)
+    return _line_of(own)[0], _line_of(installed[0])[1] if installed and installed[0] is not own else ""
+
+
+def _first_own_frame(frame: FrameType | None, installed: list[FrameType]) -> FrameType | None:
+    """Adds to `installed` the libraries' frames that it passes."""
     while frame is not None:
-        if is_users_file(frame.f_code.co_filename):
-            return frame.f_code.co_filename, frame.f_lineno
+        try:
+            owner = _owners[frame.f_code.co_filename]
+        except KeyError:
+            owner = _owner_of(frame)
+        if owner:
+            if owner is _USER:
+                return frame
+            installed.append(frame)
         frame = frame.f_back
     return None
 
 
-def users_line() -> Location:
-    """The innermost line outside torch, the standard library and this package."""
-    if found := _first_users_line(sys._getframe(1)):
-        return found
-    if not is_in_backward():
-        return "(unknown)", 0
-    # The autograd thread has no Python caller, but the thread that called backward() is waiting for it.
-    waiting = [frame for frame in sys._current_frames().values() if frame.f_code.co_filename == _BACKWARD_CALLER]
-    return (_first_users_line(waiting[0]) if len(waiting) == 1 else None) or ("(backward)", 0)
+def _programs_frame(installed: list[FrameType]) -> FrameType:
+    """Where the whole program is installed, the outermost package stands for the user's code."""
+    for outer in reversed(installed):
+        if (program := _owner_of(outer)) not in _LAUNCHERS:
+            return next(frame for frame in installed if _owner_of(frame) == program)
+    return installed[0]
+
+
+def _owner_of(frame: FrameType) -> str:
+    path = frame.f_code.co_filename
+    if (owner := _owners.get(path)) is not None:
+        return owner
+    if path.startswith("<") and is_users_file(path):
+        # Generated code, such as a dataclass's `__init__`, has its module's globals. It has no line to show.
+        home = frame.f_globals.get("__file__")
+        return _HIDDEN if isinstance(home, str) and _owner_of_file(home) is not _USER else _USER
+    if len(_owners) >= MAX_EVENTS:
+        _owners.clear()
+    is_inductors = str(frame.f_globals.get("__name__")).startswith("torch._inductor.")  # from its cache folder
+    owner = _owners[path] = _HIDDEN if is_inductors else _owner_of_file(path)
+    return owner
+
+
+@lru_cache(maxsize=4096)
+def _owner_of_file(path: str) -> str:
+    if not is_users_file(path):
+        return _HIDDEN
+    if match := _INSTALLED.match(path):
+        return match[1].partition("/")[0]
+    return _SCRIPT if os.path.dirname(path) in _SCRIPT_FOLDERS else _USER
+
+
+def _line_of(frame: FrameType) -> tuple[Location, str, CodeType]:
+    """Cached, since `f_lineno` scans the function from its start. The entry holds the code, so its id stays its own."""
+    code = frame.f_code
+    if (known := _lines.get(key := (id(code), frame.f_lasti))) is None:
+        if len(_lines) >= MAX_EVENTS:
+            _lines.clear()
+        path, line = code.co_filename, frame.f_lineno or 0
+        match = _INSTALLED.match(path)
+        known = _lines[key] = (path, line), f"{match[1] if match else os.path.basename(path)}:{line}", code
+    return known

@@ -1,18 +1,18 @@
-"""Plain-text tables."""
+"""Tables and pages as plain text and as HTML. Users' text stays text in both."""
 
 from __future__ import annotations
 
+import html
 import io
 from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from dispatchguard._util import printable
-from dispatchguard.report.events import Report
+from dispatchguard.report.layout import Page
 
 
 def table_text(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -25,20 +25,21 @@ def table_text(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def report_text(report: Report) -> str:
-    events = report.events
-    if not events:
-        return "dispatchguard: no interventions"
-    rows = [
-        (e.op, e.action, e.rule, e.count, decimal(e.bytes_moved) if e.bytes_moved else "-", e.location) for e in events
-    ]
-    total = sum(event.count for event in events)
-    reasons = dict.fromkeys(f"{event.rule}: {event.reason}" for event in events)
-    return "\n".join(
-        [
-            f"dispatchguard: {total} intervention{'s' * (total != 1)}",
-            table_text(("op", "action", "rule", "count", "moved", "location"), rows),
-            "",
-            *map(printable, (*reasons, *report.notes)),
-        ]
-    )
+def page_text(page: Page) -> str:
+    blocks = [table_text(*table) for table in page.tables] + ["\n".join(map(printable, page.remarks))]
+    body = "\n\n".join(filter(None, blocks))
+    return f"dispatchguard: {printable(page.headline)}\n{body}".rstrip("\n")
+
+
+def page_html(page: Page) -> str:
+    parts = [_element("p", f"dispatchguard: {page.headline}")]
+    for headers, rows in page.tables:
+        lines = [[_element("th", cell) for cell in headers], *([_element("td", cell) for cell in row] for row in rows)]
+        parts += ["<table>", *(f"<tr>{''.join(line)}</tr>" for line in lines), "</table>"]
+    parts += [_element("p", remark) for remark in page.remarks]
+    # Without these classes, a notebook typesets what stands between two dollar signs.
+    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, "</div>"])
+
+
+def _element(tag: str, content: object) -> str:
+    return f'<{tag} style="text-align: left">{html.escape(printable(str(content)))}</{tag}>'

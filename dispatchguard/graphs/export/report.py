@@ -12,7 +12,9 @@ from dispatchguard.graphs.export.lowering import Step
 from dispatchguard.graphs.nodes import source_line
 from dispatchguard.policy.ops.call import dtype_name
 from dispatchguard.policy.traced import results_of
-from dispatchguard.report.events import Event, Report
+from dispatchguard.report import Event, Report
+from dispatchguard.report.files import Saved
+from dispatchguard.report.layout import Page, Table, counted
 
 
 def reason_of(step: Step) -> str:
@@ -51,38 +53,41 @@ class AuditReport(Report):
             "shapes": [[size if type(size) is int else str(size) for size in tensor.shape] for tensor in tensors],
             "dtypes": [dtype_name(tensor.dtype) for tensor in tensors],
         } | ({"condition": condition} if condition else {})
-        event = Report().record(op, verdict.entry.id, verdict.action, reason_of(step), source_line(node), count=count)
-        event.details = details
+        event = Event.at(source_line(node), op, verdict.entry.id, verdict.action, reason_of(step))
+        event.count, event.details = count, details
         self._findings.append(event)
+
+    def add_saved(self, saved: Saved) -> None:
+        """Adds the audit of another program for the same target."""
+        self.nodes += saved.nodes
+        self.unsupported_nodes += saved.unsupported_nodes
+        self.partitions += saved.partitions
+        self._findings += saved.events
 
     def clear(self) -> None:
         self._findings = []
 
-    @property
-    def notes(self) -> list[str]:
+    def _notes_after(self, elapsed: float | None) -> list[str]:
         return []
 
     def to_dict(self) -> dict[str, Any]:
         totals = ("target", "nodes", "unsupported_nodes", "supported_share", "partitions")
         return super().to_dict() | {name: getattr(self, name) for name in totals}
 
-    def __str__(self) -> str:
-        from dispatchguard.report.tables import table_text
-
+    def page(self, whole: bool = False) -> Page:
+        """Never cut, since each row is something that the target cannot run."""
         supported = self.nodes - self.unsupported_nodes
         percent = 1000 * supported // self.nodes / 10 if self.nodes else 100  # rounded down: 100% means all
-        summary = (
-            f"dispatchguard: {self.target} supports {supported} of {self.nodes} nodes ({percent:g}%), "
-            f"in {self.partitions} partition{'s' * (self.partitions != 1)}"
+        headline = (
+            f"{printable(self.target)} supports {supported} of {self.nodes} nodes ({percent:g}%), "
+            f"in {counted(self.partitions, 'partition')}"
         )
         if not self._findings:
-            return summary
+            return Page(headline)
         rows = Counter((_op(e), _operands(e), e.action, e.rule, e.location) for e in self._findings)
-        table = table_text(
-            ("op", "operands", "action", "rule", "location", "nodes"), [(*row, count) for row, count in rows.items()]
-        )
-        reasons = dict.fromkeys(printable(f"{event.rule}: {event.reason}") for event in self._findings)
-        return "\n".join([summary, table, "", *reasons])
+        headers = ("op", "operands", "action", "rule", "location", "nodes")
+        reasons = dict.fromkeys(f"{event.rule}: {event.reason}" for event in self._findings)
+        return Page(headline, [Table(headers, [(*row, count) for row, count in rows.items()])], list(reasons))
 
 
 def _op(event: Event) -> str:

@@ -1,0 +1,64 @@
+"""What events cost, and what the user can do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from dispatchguard.report.events import Event
+
+# A program that loses less than either is healthy: first calls alone can take a few tenths of a second.
+_NOTICEABLE_SHARE = 0.1
+_NOTICEABLE_SECONDS = 0.5
+_MOST_OF_THE_TIME = 0.5
+_MANY_DETOURS = 100
+
+LOWER_FLOAT64 = (
+    'If float32 is precise enough, float64="float32" (DISPATCHGUARD_FLOAT64=float32) keeps that work on the device.'
+)
+REPLACE_OP = "An op without a kernel costs much of the time: try a newer torch, another op, or fewer and larger calls."
+USE_CPU = 'Most of the time went to CPU detours: device="cpu" would probably be faster.'
+ADVICE = (LOWER_FLOAT64, REPLACE_OP, USE_CPU)
+
+
+class Cost(NamedTuple):
+    seconds: float
+    calls: int
+    bytes_moved: int
+
+
+def cost_of(events: Sequence[Event]) -> Cost:
+    return Cost(sum(e.seconds for e in events), sum(e.count for e in events), sum(e.bytes_moved for e in events))
+
+
+def by_line(events: Iterable[Event]) -> list[list[Event]]:
+    """The events of each source line, the costliest line first."""
+    lines: dict[tuple[str, str], list[Event]] = {}
+    for event in events:
+        lines.setdefault((event.file, event.location), []).append(event)
+    return sorted(lines.values(), key=cost_of, reverse=True)
+
+
+def detours(events: Iterable[Event]) -> list[Event]:
+    return [event for event in events if event.action == "cpu"]
+
+
+def share(seconds: float, elapsed: float | None) -> float:
+    return min(seconds / elapsed, 1.0) if elapsed else 0.0  # threads can spend more than the clock shows
+
+
+def is_noticeable(events: Sequence[Event], elapsed: float | None) -> bool:
+    seconds = cost_of(events).seconds
+    return seconds >= _NOTICEABLE_SECONDS and share(seconds, elapsed) >= _NOTICEABLE_SHARE
+
+
+def advice(events: Iterable[Event], elapsed: float | None) -> list[str]:
+    on_cpu = detours(events)
+    cost = cost_of(on_cpu)
+    is_telling = cost.calls >= _MANY_DETOURS or cost.seconds >= _NOTICEABLE_SECONDS
+    applies = {
+        LOWER_FLOAT64: any(event.rule == "mps-float64" for event in on_cpu),
+        REPLACE_OP: is_noticeable([event for event in on_cpu if event.rule == "missing-kernel"], elapsed),
+        USE_CPU: is_telling and share(cost.seconds, elapsed) >= _MOST_OF_THE_TIME,
+    }
+    return [text for text in ADVICE if applies[text]]

@@ -1,0 +1,144 @@
+"""The events of a guard, with the time that they are a share of."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from dispatchguard._util import fork_safe_lock
+from dispatchguard.errors import GuardError
+from dispatchguard.report import costs, layout
+from dispatchguard.report.events import ELSEWHERE, MAX_EVENTS, Event, Location
+
+FORMAT = 1
+
+lock = fork_safe_lock()
+
+
+class Report:
+    def __init__(self) -> None:
+        self._events: dict[Hashable, Event] = {}
+        self._notes: dict[str, str] = {}  # by topic
+        self._started: float | None = None
+        self._stopped_after: float | None = None
+        self.rule_writer: Callable[[str | os.PathLike[str]], None] | None = None  # set by a guard that checks
+
+    @property
+    def events(self) -> list[Event]:
+        """In order of first occurrence."""
+        with lock:
+            return list(self._events.values())
+
+    @property
+    def notes(self) -> list[str]:
+        """Where an unsupported dtype came in, and advice."""
+        return self._notes_after(self.elapsed)
+
+    def _notes_after(self, elapsed: float | None) -> list[str]:
+        return [*self._notes.values(), *costs.advice(self.events, elapsed)]
+
+    @property
+    def elapsed(self) -> float | None:
+        """Seconds from the first use of the device until now, or until the guard ended. None if that is not known."""
+        if self._started is None or self._stopped_after is not None:
+            return self._stopped_after
+        return perf_counter() - self._started
+
+    def note_device_use(self, seconds_ago: float = 0.0) -> None:
+        if self._started is None:
+            self._started = perf_counter() - seconds_ago
+
+    def stop_clock(self) -> None:
+        if self._started is not None:
+            self._stopped_after = perf_counter() - self._started
+
+    def resume_clock(self) -> None:
+        self._stopped_after = None
+
+    def record(
+        self,
+        op: str,
+        rule: str,
+        action: str,
+        reason: str,
+        where: Location,
+        bytes_moved: int = 0,
+        seconds: float = 0.0,
+        library: str = "",
+    ) -> Event:
+        with lock:
+            if (event := self._events.get((op, rule, action, where, library))) is None:
+                self.note_device_use(seconds)
+                if len(self._events) >= MAX_EVENTS:  # generated code can have no end of lines
+                    where, library = ELSEWHERE, ""
+                new = Event.at(where, op, rule, action, reason, library)
+                event = self._events.setdefault((op, rule, action, where, library), new)
+            event.count += 1
+            event.bytes_moved += bytes_moved
+            event.seconds += seconds
+            return event
+
+    def add_note(self, topic: str, text: str) -> None:
+        """The first note on a topic is kept."""
+        self._notes.setdefault(topic, text)
+
+    def merge(self, events: Iterable[Event], notes: Iterable[str], elapsed: float | None) -> None:
+        """Adds a saved report to those merged so far. Advice is dropped, since it is worked out for the whole."""
+        events = list(events)
+        if (self._events and self._stopped_after is None) or (events and elapsed is None):
+            self._stopped_after = None  # a share of only some of the runs would mislead
+        elif elapsed is not None:
+            self._stopped_after = (self._stopped_after or 0.0) + elapsed
+        for event in events:
+            key = event.op, event.rule, event.action, event.file, event.location, event.library
+            total = self._events.setdefault(key, replace(event, count=0, bytes_moved=0, seconds=0.0))
+            total.seconds, total.count, total.bytes_moved = costs.cost_of([total, event])
+        self._notes |= {note: note for note in notes if note not in costs.ADVICE}
+
+    def clear(self) -> None:
+        with lock:
+            self._events, self._notes, self._stopped_after = {}, {}, None
+            self._started = None if self._started is None else perf_counter()
+
+    def to_dict(self) -> dict[str, Any]:
+        document = {"version": FORMAT, "events": [event.to_dict() for event in self.events]}
+        elapsed = self.elapsed
+        optional = {"notes": self._notes_after(elapsed), "elapsed": elapsed}
+        return document | {key: value for key, value in optional.items() if value}
+
+    def save_rules(self, path: str | os.PathLike[str]) -> None:
+        """Writes what `verify` has found as a rule file. A file that was there is kept as `NAME.bak`."""
+        if self.rule_writer is None:
+            raise GuardError(f"cannot write {path}: rules come from a guard with verify=True, on a device that exists")
+        self.rule_writer(path)
+
+    def page(self, whole: bool = False) -> layout.Page:
+        elapsed = self.elapsed
+        return layout.page_of(self.events, self._notes_after(elapsed), elapsed, whole)
+
+    def text(self, whole: bool = False) -> str:
+        """What `str` gives. With `whole`, no table is cut."""
+        from dispatchguard.report.tables import page_text  # rich is slow to import
+
+        return page_text(self.page(whole))
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.page().headline}>"
+
+    def _repr_html_(self) -> str:
+        from dispatchguard.report.tables import page_html
+
+        return page_html(self.page())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is plain data: its clock stands still, and it has no guard to write rules from."""
+        with lock:
+            events = {key: replace(event) for key, event in self._events.items()}
+            data = {"_events": events, "_notes": dict(self._notes), "_started": None, "_stopped_after": self.elapsed}
+        return vars(self) | data | {"rule_writer": None}
