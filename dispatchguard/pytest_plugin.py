@@ -1,9 +1,9 @@
-"""Fixtures, a marker and a flag that run tests under `guard()`. Torch is imported only by a test that uses them."""
+"""Fixtures, a marker and a flag that run tests under `guard()`. Torch is imported only where they are used."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +16,12 @@ from dispatchguard.settings import parse_level
 if TYPE_CHECKING:
     import torch
 
+# The test or fixture, location, op, action, rule, count and seconds. Plain data, which pytest-xdist can carry.
+_Row = tuple[str, str, str, str, str, int, float]
+
 _GUARD = pytest.StashKey["dispatchguard.Guard"]()
-_MARKER_OPTIONS = ("enabled", "device", "rules", "ignore", "strict", "verify", "allow")
+_FIXTURE_ROWS = pytest.StashKey[list[_Row]]()  # those that no test's report has carried yet
+_MARKER_OPTIONS = ("enabled", "device", "rules", "ignore", "strict", "verify", "allow", "float64")
 _LISTS = {
     "rules": "rule files, relative to this file, and names of shipped packs",
     "ignore": "ids of rules to lift",
@@ -29,7 +33,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("dispatchguard")
     # One flag for each value: a flag with an optional value would swallow the test path that follows it.
     for flags, level, effect in (
-        (["--dispatchguard", "--dispatchguard=on", "--dispatchguard=1"], "on", "run every test under the guard"),
+        (
+            ["--dispatchguard", "--dispatchguard=on", "--dispatchguard=1"],
+            "on",
+            "run every test and fixture under the guard",
+        ),
         (["--dispatchguard=strict"], "strict", "and fail a test that needs the CPU"),
         (["--dispatchguard=verify"], "verify", "and check the device's answers against the CPU's"),
         (["--dispatchguard=off", "--dispatchguard=0"], "off", "override the ini option"),
@@ -49,6 +57,7 @@ def _level(config: pytest.Config) -> str:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"dispatchguard({', '.join(_MARKER_OPTIONS)}): run this test under the guard")
+    config.stash[_FIXTURE_ROWS] = []
     config.pluginmanager.register(_Summary(), "dispatchguard-summary")
     if _level(config) != "off":
         try:
@@ -63,11 +72,13 @@ def _configured(config: pytest.Config) -> dict[str, Any]:
         folder = config.inipath.parent if config.inipath else Path.cwd()
         options["rules"] = [folder / name if (folder / name).is_file() else name for name in options["rules"]]
     if (level := _level(config)) != "off":
-        options |= {"strict": level == "strict", "verify": level == "verify"}
+        options["strict"] = level == "strict"
+    if level == "verify":  # False would switch the default checks off
+        options["verify"] = True
     return options
 
 
-def _marked(node: pytest.Item) -> dict[str, Any] | None:
+def _marked(node: pytest.Item | pytest.Collector) -> dict[str, Any] | None:
     """Options from the module's marker, then the class's, then the test's own. None: there is no marker."""
     options = None
     for marker in reversed(list(node.iter_markers("dispatchguard"))):
@@ -77,21 +88,57 @@ def _marked(node: pytest.Item) -> dict[str, Any] | None:
     return options
 
 
+def _is_asked_for(request: pytest.FixtureRequest) -> bool:
+    marked = _marked(request.node)
+    return _level(request.config) != "off" if marked is None else marked["enabled"]
+
+
+def _guard_for(request: pytest.FixtureRequest) -> dispatchguard.Guard:
+    options = _configured(request.config) | (_marked(request.node) or {})
+    options.pop("enabled", None)
+    return dispatchguard.guard(**options)
+
+
+def _rows(name: str, guard: dispatchguard.Guard) -> list[_Row]:
+    return [(name, e.location, e.op, e.action, e.rule, e.count, e.seconds) for e in guard.report.events]
+
+
 @pytest.fixture
 def dispatch_guard(request: pytest.FixtureRequest) -> Iterator[dispatchguard.Guard]:
     """Runs the test under the guard, whose `report` the test can inspect."""
-    options = _configured(request.config) | (_marked(request.node) or {})
-    options.pop("enabled", None)
-    with dispatchguard.guard(**options) as guard:
+    with _guard_for(request) as guard:
         request.node.stash[_GUARD] = guard
         yield guard
 
 
 @pytest.fixture(autouse=True)
 def _dispatchguard_if_asked_for(request: pytest.FixtureRequest) -> None:
-    marked = _marked(request.node)
-    if _level(request.config) != "off" if marked is None else marked["enabled"]:
+    if _is_asked_for(request):
         request.getfixturevalue("dispatch_guard")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
+    """Guards a fixture that outlives a test, under the markers of its own scope: one test's must not bind the rest."""
+    if request.scope == "function" or request.fixturename == "mps_device" or not _is_asked_for(request):
+        return (yield)
+
+    @contextmanager
+    def guarded() -> Iterator[None]:
+        guard = _guard_for(request)
+        try:
+            with guard:
+                yield
+        finally:
+            request.config.stash[_FIXTURE_ROWS] += _rows(f"{request.scope} fixture {request.fixturename}", guard)
+
+    def add_guarded(finalizer: Callable[[], object]) -> None:
+        add_finalizer(guarded()(finalizer))
+
+    # The code after a `yield` is added in this way too, and a factory fixture adds more while tests run.
+    add_finalizer, request.addfinalizer = request.addfinalizer, add_guarded  # type: ignore[method-assign]
+    with guarded():
+        return (yield)
 
 
 @pytest.fixture(scope="session")
@@ -108,32 +155,48 @@ def mps_device() -> torch.device:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     report = yield
-    if call.when == "teardown" and (guard := item.stash.get(_GUARD, None)) is not None:
-        del item.stash[_GUARD]
-        # Plain data on the report, so that pytest-xdist carries it from the worker.
-        report.dispatchguard = [[event.op, event.action, event.rule, event.count] for event in guard.report.events]
+    if call.when == "teardown":
+        if (guard := item.stash.get(_GUARD, None)) is not None:
+            del item.stash[_GUARD]
+            report.dispatchguard = _rows(item.nodeid, guard)
+        if rows := item.config.stash[_FIXTURE_ROWS]:
+            report.dispatchguard_fixtures, item.config.stash[_FIXTURE_ROWS] = rows, []
     return report
 
 
 class _Summary:
     def __init__(self) -> None:
         self._guarded = 0
-        self._counts: Counter[tuple[str, str, str, str]] = Counter()
+        self._needed = 0
+        self._rows: list[_Row] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (events := getattr(report, "dispatchguard", None)) is not None:
+        if (rows := getattr(report, "dispatchguard", None)) is not None:
             self._guarded += 1
-            for op, action, rule, count in events:
-                self._counts[report.nodeid, op, action, rule] += count
+            self._needed += bool(rows)
+            self._rows += rows
+        self._rows += getattr(report, "dispatchguard_fixtures", [])
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not self._guarded:
-            return
-        needed = len({test for test, *_ in self._counts})
-        terminalreporter.section("dispatchguard")
-        terminalreporter.line(f"{needed} of {self._guarded} guarded tests needed the guard")
-        if needed:
-            from dispatchguard.report.tables import table_text
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        rows = self._rows + config.stash[_FIXTURE_ROWS]  # after an interrupt, fixtures end outside any test
+        if self._guarded or rows:
+            terminalreporter.section("dispatchguard")
+            terminalreporter.line(f"{self._needed} of {self._guarded} guarded tests needed the guard")
+        if rows:
+            terminalreporter.line(_table(rows, whole=config.get_verbosity() > 0))
 
-            rows = [(*key, count) for key, count in sorted(self._counts.items())]
-            terminalreporter.line(table_text(("test", "op", "action", "rule", "count"), rows))
+
+def _table(rows: list[_Row], whole: bool) -> str:
+    from dispatchguard.report.layout import MOST_ROWS, seconds_text
+    from dispatchguard.report.tables import table_text
+
+    totals: dict[tuple[str, ...], tuple[float, int]] = {}
+    for row in rows:
+        seconds, count = totals.get(key := tuple(row[:5]), (0.0, 0))
+        totals[key] = seconds + row[6], count + row[5]
+    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    if not whole and (rest := [amounts for _, amounts in ranked[MOST_ROWS:]]):
+        label = f"({len(rest)} more, which -v shows)", "", "", "", ""
+        ranked[MOST_ROWS:] = [(label, (sum(seconds for seconds, _ in rest), sum(count for _, count in rest)))]
+    headers = ("test", "location", "op", "action", "rule", "seconds", "count")
+    return table_text(headers, [(*key, seconds_text(seconds), count) for key, (seconds, count) in ranked])
