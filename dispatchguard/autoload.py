@@ -34,8 +34,11 @@ def _guard_process(device_is_unused: bool) -> None:
     gc.disable()
     try:
         from dispatchguard.guards import guard, process
+        from dispatchguard.report import at_exit
 
-        process.set(guard(), device_is_unused)
+        new = guard()
+        process.set(new, device_is_unused)
+        at_exit.summarise(new.report)
     finally:
         if was_collecting:
             gc.enable()

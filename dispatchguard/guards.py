@@ -54,14 +54,13 @@ class Guard:
             if key := self._policy.target.dispatch_key:
                 kind = _verifying_engine() if self._options.verify else Engine
                 self._engine = kind(self._policy, self._recorder, table_for(key).keep, self._options)
-                for report in self._recorder.reports:
-                    report.device_jobs = self._engine.device_jobs
         return self._engine
 
     @never_compiled
     def __enter__(self) -> Guard:
         engine = self.engine()
         if engine is not None:
+            self.report.resume_clock()
             integration.hold(1)
             scope.enter(engine)
         return self
@@ -71,6 +70,7 @@ class Guard:
         if self._engine is not None:
             scope.leave(self._engine)
             integration.hold(-1)
+            self.report.stop_clock()
 
     def __call__(self, function: F) -> F:
         if not inspect.iscoroutinefunction(function):

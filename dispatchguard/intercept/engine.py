@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ class Engine:
 
     def route(self, op: Operator) -> OpCache:
         if (route := self._routes.get(op)) is None:
+            self.recorder.note_device_use()
             plan = self.policy.plan(op)
             route = self._routes[op] = OpCache(plan, screen_for(self.policy, plan))
         return route
@@ -67,9 +69,6 @@ class Engine:
         """A kernel of this op has come or gone."""
         for op in [op for op in list(self._routes) if op.qualified_name == qualified_name]:
             self._routes.pop(op, None)
-
-    def device_jobs(self) -> int:
-        return sum(route.cleared for route in list(self._routes.values()) if route.plan.role is Role.KERNEL)
 
     def judge(self, route: OpCache, call: Call) -> Verdict | None:
         with NoTorchFunction():
@@ -115,7 +114,7 @@ class Engine:
             if verdict.action in ("reject", "oversize") or (verdict.action == "cpu" and self._forbids(call, verdict)):
                 self.recorder.record(call.op.name, verdict.entry, "reject", verdict.detail)
                 raise _stop(call, verdict)
-            transfer = transfer_for(call)
+            started, transfer = perf_counter(), transfer_for(call)
             try:
                 result = self._remedy(route, call, site, verdict, transfer)
             except Exception as error:
@@ -126,7 +125,13 @@ class Engine:
             made = self._keep_results(result)
         if verdict.action != "store" or not thread.applying:  # a remedy's own views and buffers are no news
             self.recorder.record(
-                call.op.name, verdict.entry, verdict.action, verdict.detail, transfer.bytes_moved, made
+                call.op.name,
+                verdict.entry,
+                verdict.action,
+                verdict.detail,
+                transfer.bytes_moved,
+                made,
+                perf_counter() - started,
             )
         return result
 
@@ -141,6 +146,7 @@ class Engine:
         return result
 
     def _repeat_small(self, call: Call, verdict: Verdict) -> Any:
+        started = perf_counter()
         with NoTorchFunction(), ExcludeKeys(ABOVE_KERNELS):
             transfer = HostTransfer(call.args[0].device)
             try:
@@ -153,7 +159,9 @@ class Engine:
                 thread.moving_bytes = False
             self._keep_results(result)
         if result is not NotImplemented:
-            self.recorder.record(call.op.name, verdict.entry, "cpu", verdict.detail, transfer.bytes_moved)
+            self.recorder.record(
+                call.op.name, verdict.entry, "cpu", verdict.detail, transfer.bytes_moved, None, perf_counter() - started
+            )
         return result
 
     def _keep_results(self, result: Any) -> torch.dtype | None:
