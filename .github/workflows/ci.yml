@@ -93,7 +93,7 @@ jobs:
         timeout-minutes: 5
         run: dispatchguard doctor 2>&1 | tee findings/doctor.txt
 
-      # The tests switch the cache off, so the default checks keep only what these two programs show them.
+      # The tests switch the cache off, so the default checks keep only what these programs and the probe show them.
       - name: The example, with the default checks
         if: ${{ !cancelled() && steps.metal.outcome == 'success' }}
         timeout-minutes: 5
@@ -106,10 +106,6 @@ jobs:
         env:
           DISPATCHGUARD_REPORT: findings/models.json
         run: dispatchguard run .github/train_models.py 2>&1 | tee findings/models.txt
-      - name: Save what the default checks found
-        if: ${{ !cancelled() && steps.metal.outcome == 'success' }}
-        timeout-minutes: 5
-        run: dispatchguard cache --save findings/default-checks.toml
 
       # An abort in Metal ends one xdist worker and not the run. The test that holds 4 GiB gets a fresh process.
       - name: Quick tests
@@ -130,6 +126,10 @@ jobs:
         run: >-
           dispatchguard probe --dtypes float32 --samples 20 --workers 1 --output findings/probe.toml 2>&1
           | tee findings/probe.txt
+      - name: Save what the default checks found
+        if: ${{ !cancelled() && steps.metal.outcome == 'success' }}
+        timeout-minutes: 5
+        run: dispatchguard cache --save findings/default-checks.toml
 
       - name: Slow tests
         if: >-
