@@ -102,13 +102,14 @@ def test_a_full_disk_loses_neither_the_old_report_nor_the_new(tmp_path):
     child = run_on_device(
         """
         import resource, signal
-        with dispatchguard.guard():
-            torch.ones(0, device="mps").sum()
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+        with dispatchguard.guard():
+            torch.ones(0, device="mps").sum()
         """,
         cwd=tmp_path,
         DISPATCHGUARD_REPORT="out.json",
+        PYTHONDONTWRITEBYTECODE=1,  # a .pyc that the limit cuts short would break later runs
     )
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.json", "old")]
     assert "cannot write" in child.stderr

@@ -208,16 +208,15 @@ def test_a_gather_moves_no_bytes(protect, device):
     assert [(event.action, event.bytes_moved) for event in active.report.events] == [("reinterpret", 0)]
 
 
-def test_the_report_says_where_it_came_in_and_when_the_cpu_is_better(protect, device):
+def test_the_report_says_where_it_came_in_and_what_to_do(protect, device):
     with protect() as active:
         value = torch.ones(3, dtype=F64, device=device)
         entry = active.report.events[0].location
-        assert len(active.report.notes) == 1
         for _ in range(150):
             value = value.sin()
     assert entry.startswith("test_float64.py:")
     assert f"float64 first reached the device at {entry}" in str(active.report)
-    assert 'device="cpu"' in active.report.to_dict()["notes"][1]
+    assert 'float64="float32"' in active.report.to_dict()["notes"][1]
     assert counts(active, "cpu")["sin"] == 150
 
 

@@ -41,7 +41,7 @@ def test_a_gpytorch_fit_in_float64(protect, device):
         return prediction.mean, prediction.variance
 
     guard = agrees(protect, device, fit, rtol=1e-10, atol=1e-12)
-    assert 'device="cpu"' in guard.report.notes[-1]
+    assert 'float64="float32"' in guard.report.notes[1]
 
 
 @pytest.mark.filterwarnings("ignore")

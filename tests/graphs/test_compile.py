@@ -5,6 +5,7 @@ that it is given, and the tests ask of every node what a generated kernel would 
 """
 
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support import assert_like_cpu, counts, sample
 
 import dispatchguard
 from dispatchguard import GuardError, OversizeError
+from dispatchguard.intercept.mode.mode import GuardMode
 
 
 @pytest.fixture
@@ -248,9 +250,8 @@ def test_mode_watches_a_graph_until_a_run_like_this_one_was_clean(compiler, devi
     with dispatchguard.guard(rules=rules) as guard:
         for _ in range(3):
             compiled(inputs[0])
-        watched = guard.report.device_jobs()
-        compiled(inputs[0])
-        assert guard.report.device_jobs() == watched > 0
+        with patch.object(GuardMode, "__torch_dispatch__", side_effect=AssertionError("still watched")):
+            compiled(inputs[0])
         for _ in range(4):
             compiled(inputs[1])
     assert counts(guard, "cpu") == {"sin": 4} and len(compiler.graphs) == 1

@@ -229,7 +229,7 @@ def test_environment_verifies_and_saves_rules(ledger, tmp_path):
 
 def test_report_without_verify_does_not_replace_a_rule_file(tmp_path):
     (path := tmp_path / "found.toml").write_text("mine")
-    done = run_on_device("", DISPATCHGUARD="1", DISPATCHGUARD_REPORT=path)
+    done = run_on_device("torch.ones(1, device='mps')", DISPATCHGUARD="1", DISPATCHGUARD_REPORT=path)
     assert "verify=True" in done.stderr
     assert "Traceback" not in done.stderr
     assert path.read_text() == "mine"
