@@ -49,9 +49,10 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         call = call_of(op, *args, **kwargs or {})
-        if axes_of(call):
-            self.calls.append(call.map_tensors(lambda argument, tensor: tensor.detach().clone()))
-        return op(*args, **kwargs or {})
+        copy = axes_of(call) and call.map_tensors(lambda argument, tensor: tensor.detach().clone())
+        result = op(*args, **kwargs or {})
+        self.calls += [copy] if copy else []
+        return result
 
 
 X, IMAGES, LABELS = rand(4, 5, 6), rand(3, 4, 5, 6), torch.tensor([1, 0, 3, 2])
