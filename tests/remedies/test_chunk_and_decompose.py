@@ -9,39 +9,30 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from dispatchguard._torch.operators import operator_of
 from dispatchguard.policy.ops.call import Call, map_tensors
-from dispatchguard.policy.rules.schema import Entry
-from dispatchguard.remedies.device import convolution, matmul, registry
-from dispatchguard.remedies.device.chunk import chunk
-from dispatchguard.remedies.device.decompose import decompose
+from dispatchguard.policy.rules.schema import Rule
+from dispatchguard.remedies.device.actions import ON_DEVICE
 
 aten = torch.ops.aten
-ENTRY = Entry(id="test", reason="A test.")
-
-
-@pytest.fixture(autouse=True)
-def small_limits(monkeypatch):
-    torch.manual_seed(0)
-    monkeypatch.setattr(registry, "MAX_ELEMENTS", 24)
-    monkeypatch.setattr(matmul, "MAX_INNER", 4)
-    monkeypatch.setattr(convolution, "MAX_EXTENT", 2)
-    monkeypatch.setattr(convolution, "MAX_UNFOLDED", 200)
+chunk, decompose = "chunk", "decompose"
+LIMITS = {"max_elements": 24, "max_inner": 4, "max_extent": 2, "max_unfolded": 200}
 
 
 def rand(*shape):
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def remedied(remedy, op, *args, **kwargs):
-    return remedy(Call(operator_of(op), args, kwargs), ENTRY)
+def remedied(remedy, op, *args, limits=LIMITS, **kwargs):
+    rule = Rule(id="test", reason="A test.", ops=[str(op)], action=remedy, parameters=limits)
+    return ON_DEVICE[remedy](Call(operator_of(op), args, kwargs), rule)
 
 
-def assert_like_cpu(remedy, op, *args, **kwargs):
+def assert_like_cpu(remedy, op, *args, limits=LIMITS, **kwargs):
     expected = op(*map_tensors(torch.clone, args), **{key: map_tensors(torch.clone, v) for key, v in kwargs.items()})
-    torch.testing.assert_close(remedied(remedy, op, *args, **kwargs), expected)
+    torch.testing.assert_close(remedied(remedy, op, *args, limits=limits, **kwargs), expected)
 
 
 def case(remedy, op, *args, **kwargs):
-    return pytest.param(remedy, op, args, kwargs, id=f"{remedy.__name__}-{op}")
+    return pytest.param(remedy, op, args, kwargs, id=f"{remedy}-{op}")
 
 
 FIVE_D = rand(3, 2, 4, 3, 2)
@@ -112,14 +103,14 @@ def test_writes_go_to_the_callers_tensor():
 
 def test_partial_sums_are_not_rounded_to_half_precision():
     left, right = torch.ones(1, 4000, dtype=torch.bfloat16), torch.ones(4000, 1, dtype=torch.bfloat16)
-    assert remedied(chunk, aten.mm.default, left, right).item() == 4000
+    assert remedied(chunk, aten.mm.default, left, right, limits={"max_inner": 4}).item() == 4000
 
 
 def test_no_piece_of_a_product_passes_the_limits():
     graph = make_fx(lambda a, b: remedied(chunk, aten.bmm.default, a, b))(rand(3, 7, 9), rand(3, 9, 11)).graph
     jobs = [node for node in graph.nodes if node.target in (aten.bmm.default, aten.baddbmm.default)]
-    assert max(node.args[-1].meta["val"].shape[-2] for node in jobs) <= matmul.MAX_INNER
-    assert max(each.meta["val"].numel() for node in jobs for each in (node, *node.args)) <= registry.MAX_ELEMENTS
+    assert max(node.args[-1].meta["val"].shape[-2] for node in jobs) <= LIMITS["max_inner"]
+    assert max(each.meta["val"].numel() for node in jobs for each in (node, *node.args)) <= LIMITS["max_elements"]
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 0), (-3, 12), (2, 3)])
@@ -138,7 +129,15 @@ GEOMETRY = pytest.mark.parametrize(("stride", "padding", "dilation"), [(1, 0, 1)
 @pytest.mark.parametrize(("image", "weight"), [((5, 6, 17), (6, 6, 3)), ((1, 2, 9, 7), (2, 2, 2, 3))])
 def test_convolution_in_pieces(image, weight, transposed, stride, padding, dilation):
     geometry = [stride], [padding], [dilation], transposed, [stride - 1 if transposed else 0], 1
-    assert_like_cpu(chunk, aten.convolution.default, rand(*image), rand(*weight), rand(weight[0]), *geometry)
+    assert_like_cpu(
+        chunk,
+        aten.convolution.default,
+        rand(*image),
+        rand(*weight),
+        rand(weight[0]),
+        *geometry,
+        limits={"max_extent": 2},
+    )
 
 
 @GEOMETRY
@@ -161,5 +160,6 @@ def test_attention(device, remedy, value_head, mask):
     operands = [rand(2, 1, 5, 4).float(), rand(2, 1, 7, 4).float(), rand(2, 1, 7, value_head).float().flip(0)]
     args = (*operands, rand(*mask).float() if isinstance(mask, tuple) else None, 0.0, mask == "causal")
     op = aten._scaled_dot_product_attention_math_for_mps.default
-    result, _ = remedied(remedy, op, *map_tensors(lambda tensor: tensor.to(device), args))
+    limits = {"max_elements": 42 if remedy == chunk else 24}
+    result, _ = remedied(remedy, op, *map_tensors(lambda tensor: tensor.to(device), args), limits=limits)
     torch.testing.assert_close(result.cpu(), scaled_dot_product_attention(*args))

@@ -35,7 +35,7 @@ def axes_of(call: Call) -> list[Axis]:
 def narrowed(call: Call, axis: Axis, start: int, length: int) -> Call:
     """The call on views of its operands. An `out=` tensor that is not cut gives way to an empty one."""
     changes: dict[str, Any] = {}
-    for argument, (name, member), tensor in _members(call):
+    for argument, (name, member), tensor in members(call):
         if (name, member) in axis.operands:
             part = tensor.narrow(axis.operands[name, member], start, length)
         elif argument.is_out:
@@ -57,7 +57,8 @@ def narrowed(call: Call, axis: Axis, start: int, length: int) -> Call:
     return call.replace(**changes)
 
 
-def _members(call: Call) -> Iterator[tuple[Argument, Operand, Tensor]]:
+def members(call: Call) -> Iterator[tuple[Argument, Operand, Tensor]]:
+    """Every tensor of the call, with the key that an axis knows it by."""
     for argument in call.op.tensor_arguments:
         value = call[argument.name]
         for member, item in enumerate(value if isinstance(value, list | tuple) else [value]):
@@ -102,7 +103,7 @@ def _axes(call: Call) -> dict[Label, Axis]:
         return {}
     terms, rank, axes = _terms(call, ":"), _leading_rank(call), dict[Label, Axis]()
     outs = []
-    for argument, operand, tensor in _members(call):
+    for argument, operand, tensor in members(call):
         if argument.is_out:
             outs.append((operand, tensor))
             continue

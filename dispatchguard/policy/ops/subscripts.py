@@ -28,6 +28,10 @@ def subscripts_of(call: Call) -> str | None:
     return found(call) if callable(found) else found
 
 
+def is_elementwise(op: Operator) -> bool:
+    return _lookup(op) is _elementwise
+
+
 @cache
 def _lookup(op: Operator) -> Subscripts | None:
     if op.namespace != "aten":

@@ -7,20 +7,70 @@ serve that call. Each uses ordinary ops alone, so that it can be traced into a g
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from dispatchguard.policy.ops.call import Call
+import torch
+from torch import Tensor
+
+from dispatchguard._torch.tensors import storage_id
+from dispatchguard.policy.ops.call import Call, map_tensors
+from dispatchguard.policy.ops.roles import TRANSFERS
+from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.policy.rules.schema import Entry
 from dispatchguard.remedies.device.chunk import chunk
 from dispatchguard.remedies.device.contiguous import contiguous
 from dispatchguard.remedies.device.decompose import decompose
+from dispatchguard.remedies.device.layout import in_order, result_order
 from dispatchguard.remedies.device.reinterpret import reinterpret
 from dispatchguard.remedies.device.upcast import upcast
+from dispatchguard.remedies.raw_bytes import byte_offset, is_dense
 
-ON_DEVICE: dict[str, Callable[[Call, Entry], Any]] = {
-    "upcast": upcast,
-    "reinterpret": reinterpret,
-    "contiguous": contiguous,
-    "chunk": chunk,
-    "decompose": decompose,
+Remedy = Callable[[Call, Entry], Any]
+
+
+def _like_the_op(remedy: Remedy, call: Call, entry: Entry) -> Any:
+    """Remedies work on copies, which have neither the strides of the operands nor their overlap."""
+    if _depends_on_memory(call):
+        return NotImplemented
+    given = {id(tensor): tensor.shape for _, tensor in call.tensors}
+
+    def laid_out(result: Tensor) -> Tensor:
+        if given.get(id(result)) == result.shape:
+            return result
+        moved = in_order(result, result_order(call, result.shape))
+        if id(result) in given and moved is not result:  # an `out=` tensor that was resized
+            return result.as_strided_(moved.shape, moved.stride()).copy_(moved)
+        return moved
+
+    return map_tensors(laid_out, remedy(call, entry))
+
+
+def _depends_on_memory(call: Call) -> bool:
+    if call.op.is_view or "inplace_view" in call.op.tags or "as_strided" in call.op.packet:
+        return True
+    if any(tensor.layout is not torch.strided or tensor.is_nested for _, tensor in call.tensors):
+        return True
+    for written, target in call.tensors:
+        if not written.written or target.numel() == 0:
+            continue
+        if any(size > 1 and stride == 0 for size, stride in zip(target.shape, target.stride(), strict=True)):
+            return True
+        if any(argument != written and _clashes(call, target, tensor) for argument, tensor in call.tensors):
+            return True
+    return False
+
+
+def _clashes(call: Call, target: Tensor, other: Tensor) -> bool:
+    """The overlap that `at::assert_no_overlap` refuses. Like it, this passes tensors with gaps."""
+    if storage_id(target) != storage_id(other) or not (is_dense(target) and is_dense(other)):
+        return False
+    start, other_start = byte_offset(target), byte_offset(other)
+    if (start, target.shape, target.stride()) == (other_start, other.shape, other.stride()):
+        return not (is_elementwise(call.op) or call.op.packet in TRANSFERS)
+    return start < other_start + other.nbytes and other_start < start + target.nbytes
+
+
+ON_DEVICE: dict[str, Remedy] = {
+    remedy.__name__: partial(_like_the_op, remedy) for remedy in (upcast, reinterpret, contiguous, chunk, decompose)
 }

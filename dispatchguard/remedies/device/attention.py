@@ -1,7 +1,9 @@
-"""Attention in forms that Metal's kernels get right."""
+"""Attention in forms that Metal's kernels get right. In chunks it returns no weights, like Metal's fused kernels."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -10,46 +12,58 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.remedies.device.registry import chunk_ranges, filled, max_chunk_length, packed
+from dispatchguard.policy.ops.names import aten
+from dispatchguard.remedies.device.contiguous import run_packed
+from dispatchguard.remedies.device.layout import packed
+from dispatchguard.remedies.device.recipes import CHUNK, DECOMPOSE, Limits, require
+from dispatchguard.remedies.device.slicing import chunk_ranges, filled, in_slices, most_elements
+
+_ATTENTION = aten("_scaled_dot_product_attention_math_for_mps")
+# A whole causal mask for 32,768 tokens would take gigabytes, where the fused kernels need none.
+_MAX_MASK = 1 << 24
 
 
-def attention_in_chunks(call: Call) -> Any:
-    """Takes a few queries at a time. Like Metal's fused kernels, it returns no attention weights."""
-    query, mask = call["query"], call["attn_mask"]
-    if call["dropout_mask"] is not None or (call["is_causal"] and mask is not None):
-        return NotImplemented
-    queries, keys = query.shape[-2], call["key"].shape[-2]
+@CHUNK.register(_ATTENTION)
+def _attention_in_chunks(call: Call, limits: Limits) -> Any:
+    def attend(piece: Call) -> tuple[Tensor, Tensor]:
+        return piece.run()[0], piece["query"].new_empty(0)
 
-    def attend(start: int, length: int) -> Tensor:
-        if call["is_causal"]:
-            rows = _causal_mask(query, start, length, keys)
-        elif mask is not None and mask.dim() > 1 and mask.shape[-2] > 1:
-            rows = packed(mask.narrow(-2, start, length))
-        else:
-            rows = mask
-        return call.replace(query=packed(query.narrow(-2, start, length)), attn_mask=rows, is_causal=False).run()[0]
-
-    most = max_chunk_length(queries, prod(query.shape[:-1]) * keys)
-    result = query.new_empty(*query.shape[:-1], call["value"].shape[-1])
-    return filled(result, -2, (attend(*chunk_range) for chunk_range in chunk_ranges(queries, most))), query.new_empty(0)
+    most = most_elements(call, limits)
+    if not call["is_causal"] or prod(call["query"].shape[:-1]) * call["key"].shape[-2] <= most:
+        return in_slices(call, limits, attend)
+    return _with_causal_mask(call, most, partial(in_slices, limits=limits._replace(may_stay_whole=True), run=attend))
 
 
-def plain_attention(call: Call) -> Any:
+@DECOMPOSE.register(_ATTENTION)
+def _plain_attention(call: Call, limits: Limits) -> Any:
     """Spells out the causal mask, and gives every operand one head size."""
-    query, key, value = call["query"], call["key"], call["value"]
-    if call["is_causal"]:
-        if call["attn_mask"] is not None:
-            return NotImplemented
-        call = call.replace(attn_mask=_causal_mask(query, 0, query.shape[-2], key.shape[-2]), is_causal=False)
-    head, value_head = query.shape[-1], value.shape[-1]
+    head, value_head = call["query"].shape[-1], call["value"].shape[-1]
     if value_head < head:
-        result, weights = call.replace(value=pad(value, (0, head - value_head))).run()
-        return packed(result.narrow(-1, 0, value_head)), weights
-    if value_head > head:  # zeros add nothing to the scores, but would change the default scale
+        call = call.replace(value=pad(call["value"], (0, head - value_head)))
+    elif value_head > head:  # zeros add nothing to the scores, but would change the default scale
         scale = head**-0.5 if call["scale"] is None else call["scale"]
         zeros = (0, value_head - head)
-        call = call.replace(query=pad(query, zeros), key=pad(key, zeros), scale=scale)
-    return call.run()
+        call = call.replace(query=pad(call["query"], zeros), key=pad(call["key"], zeros), scale=scale)
+    result, weights = _with_causal_mask(call, limits.max_elements, Call.run) if call["is_causal"] else call.run()
+    return packed(result.narrow(-1, 0, value_head)) if value_head < head else result, weights
+
+
+def _with_causal_mask(call: Call, most: int, attend: Callable[[Call], Any]) -> Any:
+    require(call["attn_mask"] is None and call["dropout_mask"] is None)
+    query, key, value, most = call["query"], call["key"], call["value"], min(most, _MAX_MASK)
+    queries, keys, call = query.shape[-2], key.shape[-2], call.replace(is_causal=False)
+    if queries * keys <= most:
+        return attend(call.replace(attn_mask=_causal_mask(query, 0, queries, keys)))
+    require(value.shape[-2] == keys)
+
+    def part(start: int, length: int) -> Tensor:
+        seen = min(start + length, keys)
+        past = {"key": key.narrow(-2, 0, seen), "value": value.narrow(-2, 0, seen)}
+        mask = _causal_mask(query, start, length, seen)
+        return run_packed(call.replace(query=query.narrow(-2, start, length), attn_mask=mask, **past), attend)[0]
+
+    parts = (part(*chunk_range) for chunk_range in chunk_ranges(queries, most // keys))
+    return filled(query.new_empty(*query.shape[:-1], value.shape[-1]), -2, parts), query.new_empty(0)
 
 
 def _causal_mask(query: Tensor, first: int, queries: int, keys: int) -> Tensor:

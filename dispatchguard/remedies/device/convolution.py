@@ -5,40 +5,45 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.names import aten
 from dispatchguard.policy.ops.shapes import Shape, result_shape, shape_function
-from dispatchguard.remedies.device.registry import chunk_ranges, filled, packed, widened
-
-MAX_EXTENT = 1 << 15
-MAX_UNFOLDED = 1 << 26
-
-
-def convolution_in_chunks(call: Call) -> Any:
-    shape = _shape(call)
-    if shape is None or (shape[1] > 2 * MAX_EXTENT and call["groups"] > 1):
-        return NotImplemented
-    return _in_chunks(_spelt_out(call))
+from dispatchguard.remedies.device.layout import new_result
+from dispatchguard.remedies.device.recipes import CHUNK, DECOMPOSE, Declined, Limits, require
+from dispatchguard.remedies.device.slicing import chunk_ranges, filled, in_slices, most_elements
 
 
-def _in_chunks(call: Call, first_dim: int = 0) -> Tensor:
-    for dim, size in enumerate(_shape(call) or ()):
-        if dim >= first_dim and size > 2 * MAX_EXTENT:  # pieces are half as long, to leave room for their margins
-            return _along(call, dim, MAX_EXTENT, partial(_in_chunks, first_dim=dim + 1))
-    return call.run()
+@CHUNK.register(aten("convolution"))
+def _convolution_in_chunks(call: Call, limits: Limits) -> Tensor:
+    return _in_chunks(_spelt_out(call), limits)
 
 
-def convolution_as_product(call: Call) -> Any:
-    shape = _shape(call)
-    if shape is None or call["transposed"]:
-        return NotImplemented
+def _in_chunks(call: Call, limits: Limits, first_dim: int = 0) -> Tensor:
+    shape, for_parts = _shape(call), limits._replace(may_stay_whole=True)
+    for dim, size in enumerate(shape):
+        if dim >= first_dim and size > 2 * limits.max_extent:  # pieces are half as long, to leave room for margins
+            require(dim != 1 or call["groups"] == 1)
+            return _along(call, dim, limits.max_extent, partial(_in_chunks, limits=for_parts, first_dim=dim + 1))
+    image = call["input"]
+    if image[0].numel() <= most_elements(call, limits):
+        return in_slices(call, limits)
+    # One image is too large, so only cuts across it can help, and only while they outweigh their margins.
+    dim = max(range(2, len(shape)), key=image.shape.__getitem__)
+    require(shape[dim] > 1 and image.shape[dim] > 4 * (_reach(call, dim - 2) + call["padding"][dim - 2]))
+    return _along(call, dim, -(-shape[dim] // 2), partial(_in_chunks, limits=for_parts, first_dim=len(shape)))
+
+
+@DECOMPOSE.register(aten("convolution"))
+def _convolution_as_product(call: Call, limits: Limits) -> Tensor:
+    require(not call["transposed"])
+    call, shape = _spelt_out(call), _shape(call)
     unfolded = shape[0] * prod(shape[2:]) * call["groups"] * prod(call["weight"].shape[1:])
-    return _along(_spelt_out(call), len(shape) - 1, shape[-1] * MAX_UNFOLDED // unfolded, _windows_times_weight)
+    return _along(call, len(shape) - 1, shape[-1] * limits.max_unfolded // unfolded, _windows_times_weight)
 
 
 def _windows_times_weight(call: Call) -> Tensor:
@@ -55,29 +60,19 @@ def _windows_times_weight(call: Call) -> Tensor:
     return result.view(groups, batch, *positions, -1).movedim(-1, 2).transpose(0, 1).flatten(1, 2)
 
 
-def convolution_backward_in_chunks(call: Call) -> tuple[Tensor | None, ...]:
-    """Takes part of the batch at a time."""
-    image, grad, weight = call["input"], call["grad_output"], widened(call["weight"])
-    grads = [
-        call.replace(
-            input=widened(packed(image.narrow(0, *chunk_range))),
-            grad_output=widened(packed(grad.narrow(0, *chunk_range))),
-            weight=weight,
-        ).run()
-        for chunk_range in chunk_ranges(len(image), MAX_EXTENT)
-    ]
-    joins: list[Callable[[Any], Any]] = [torch.cat, sum, sum]
-    columns = zip(joins, zip(*grads, strict=True), call["output_mask"], strict=True)
-    return tuple(join(parts).to(image.dtype) if wanted else None for join, parts, wanted in columns)
-
-
-def _shape(call: Call) -> Shape | None:
-    return result_shape(call, shape_function(call.op))
+def _shape(call: Call) -> Shape:
+    shape = result_shape(call, shape_function(call.op))
+    if shape is None or 0 in shape:
+        raise Declined
+    return shape
 
 
 def _spelt_out(call: Call) -> Call:
-    """With a value for each dimension, where one stood for all."""
-    count = call["input"].dim() - 2
+    """With a value for each dimension, where one stood for all. Declines the mistakes that cutting would hide."""
+    image, weight, bias, count = call["input"], call["weight"], call["bias"], call["input"].dim() - 2
+    require(count > 0 and image.dim() == weight.dim() and (bias is None or bias.shape == (_shape(call)[1],)))
+    require(all(len(call[name]) in (1, count) for name in ("stride", "padding", "dilation")))
+    require(min(call["padding"]) >= 0 and min(*call["stride"], *call["dilation"], call["groups"]) > 0)
     names = ("stride", "padding", "dilation", "output_padding")
     return call.replace(**{name: list(call[name]) * (count // len(call[name])) for name in names if call[name]})
 
@@ -88,18 +83,17 @@ def _reach(call: Call, at: int) -> int:
 
 def _along(call: Call, dim: int, most: int, compute: Callable[[Call], Tensor]) -> Tensor:
     shape = _shape(call)
-    assert shape is not None
     parts = (_part(call, dim, *chunk_range, compute) for chunk_range in chunk_ranges(shape[dim], most))
-    return filled(call["input"].new_empty(shape), dim, parts)
+    return filled(new_result(call, call["input"], shape), dim, parts)
 
 
 def _part(call: Call, dim: int, start: int, length: int, compute: Callable[[Call], Tensor]) -> Tensor:
     """One stretch of the result along `dim`."""
     if dim == 0:
-        return compute(call.replace(input=packed(call["input"].narrow(0, start, length))))
+        return compute(call.replace(input=call["input"].narrow(0, start, length)))
     if dim == 1:
-        weight = packed(call["weight"].narrow(1 if call["transposed"] else 0, start, length))
-        bias = None if call["bias"] is None else packed(call["bias"].narrow(0, start, length))
+        weight = call["weight"].narrow(1 if call["transposed"] else 0, start, length)
+        bias = None if call["bias"] is None else call["bias"].narrow(0, start, length)
         return compute(call.replace(weight=weight, bias=bias))
     at = dim - 2
     stride, reach, shift = call["stride"][at], _reach(call, at), call["padding"][at]

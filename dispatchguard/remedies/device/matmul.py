@@ -2,86 +2,64 @@
 
 from __future__ import annotations
 
-from math import prod
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from dispatchguard._torch.operators import find_operator
 from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.names import aten
 from dispatchguard.policy.rules.predicates import factors
-from dispatchguard.remedies.device.registry import chunk_ranges, filled, max_chunk_length, packed, widened
+from dispatchguard.remedies.device.layout import packed
+from dispatchguard.remedies.device.recipes import CHUNK, DECOMPOSE, Limits, functional, require
+from dispatchguard.remedies.device.slicing import chunk_ranges, in_slices, widened
 
-MAX_INNER = 1 << 14
 
-
-def product_in_chunks(call: Call) -> Any:
+@CHUNK.register(aten("mm addmm bmm baddbmm addbmm"))
+def _product_in_chunks(call: Call, limits: Limits) -> Tensor:
+    call = functional(call)
     left, right = factors(call)
-    if "out_dtype" in call.op.arguments or not _can_multiply(left, right):
-        return NotImplemented
-    if call.op.packet.startswith("aten.addbmm"):  # a sum over the batch is one longer inner dimension
+    require(min(left.dim(), right.dim()) >= 2 and "out_dtype" not in call.op.arguments)
+    require(left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2])
+    require(len({tensor.dtype for tensor in call.operands}) == 1)
+    if call.op.packet == "aten.addbmm":  # a sum over the batch is one longer inner dimension
+        require(left.dim() == 3)
         left, right = left.transpose(0, 1).flatten(1), right.flatten(0, 1)
-    if "beta" not in call.op.arguments:
-        return _product(left, right, None, 0, 1)
-    addend = call["self"].expand(*left.shape[:-1], right.shape[-1])
-    return _product(left, right, addend, call["beta"], call["alpha"])
+        weights = {name: call[name] for name in ("beta", "alpha")}
+        call = Call(find_operator("aten.addmm"), (call["self"], left, right), weights)
+    if left.shape[-1] <= limits.max_inner:
+        return in_slices(call, limits)
+    return in_slices(call, limits._replace(may_stay_whole=True), partial(_summed_over_inner, limits.max_inner))
 
 
-def _can_multiply(left: Tensor, right: Tensor) -> bool:
-    alike = left.dtype == right.dtype and left.dim() == right.dim() and left.dim() in (2, 3)
-    return alike and left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2]
-
-
-def _product(left: Tensor, right: Tensor, addend: Tensor | None, beta: complex, alpha: complex) -> Tensor:
-    shape = (*left.shape[:-1], right.shape[-1])
-    by_rows, by_columns = max(left.numel(), prod(shape)), max(right.numel(), prod(shape))
-    # Each dimension of the result, with the largest tensor that cutting it would shrink.
-    for dim, elements in [(-3, max(by_rows, by_columns)), (-2, by_rows), (-1, by_columns)][-len(shape) :]:
-        if shape[dim] > max(most := max_chunk_length(shape[dim], elements), 1):
-            parts = (
-                _product(
-                    left if dim == -1 else left.narrow(dim, *chunk_range),
-                    right if dim == -2 else right.narrow(dim, *chunk_range),
-                    None if addend is None else addend.narrow(dim, *chunk_range),
-                    beta,
-                    alpha,
-                )
-                for chunk_range in chunk_ranges(shape[dim], most)
-            )
-            return filled(left.new_empty(shape), dim, parts)
-    if left.shape[-1] <= MAX_INNER:
-        return _multiply(left, right, addend, beta, alpha)
-    total = None if addend is None else widened(addend)
-    for start, length in chunk_ranges(left.shape[-1], MAX_INNER):
-        terms = widened(left.narrow(-1, start, length)), widened(right.narrow(-2, start, length))
-        total = _multiply(*terms, total, 1 if start else beta, alpha)
-    assert total is not None
+def _summed_over_inner(longest: int, call: Call) -> Tensor:
+    (left, right), names = factors(call), [argument.name for argument in call.op.tensor_arguments[-2:]]
+    has_addend = "beta" in call.op.arguments
+    total = widened(call["self"]) if has_addend else left.new_empty(0)
+    for start, length in chunk_ranges(left.shape[-1], longest):
+        terms = left.narrow(-1, start, length), right.narrow(-2, start, length)
+        piece = call.replace(**{name: packed(widened(term)) for name, term in zip(names, terms, strict=True)})
+        if has_addend:
+            total = piece.replace(self=total, beta=1 if start else call["beta"]).run()
+        else:
+            total = total + piece.run() if start else piece.run()
     return total.to(left.dtype)
 
 
-def _multiply(left: Tensor, right: Tensor, addend: Tensor | None, beta: complex, alpha: complex) -> Tensor:
-    left, right = packed(left), packed(right)
-    if addend is None:
-        return torch.mm(left, right) if left.dim() == 2 else torch.bmm(left, right)
-    return (torch.addmm if left.dim() == 2 else torch.baddbmm)(packed(addend), left, right, beta=beta, alpha=alpha)
-
-
-def product_without_addend(call: Call) -> Any:
+@DECOMPOSE.register(aten("addmm baddbmm addbmm"))
+def _product_without_addend(call: Call, limits: Limits) -> Tensor:
     """With beta=0 the addend only lends its shape, so zeros can stand in for it."""
-    if call["beta"] != 0:
-        return NotImplemented
-    if call.op.arguments["self"].written:
-        call["self"].zero_()
-        return call.run()
-    return call.replace(self=torch.zeros_like(call["self"])).run()
+    require(call["beta"] == 0)
+    return functional(call).replace(self=torch.zeros_like(call["self"])).run()
 
 
-def linear_as_product(call: Call) -> Any:
+@DECOMPOSE.register(aten("linear"))
+def _linear_as_product(call: Call, limits: Limits) -> Tensor:
     features, weight, bias = call["input"], call["weight"], call["bias"]
-    if weight.dim() != 2 or features.shape[-1:] != weight.shape[1:]:
-        return NotImplemented
+    require(weight.dim() == 2 and features.shape[-1:] == weight.shape[1:])
     rows, shape = features.reshape(-1, weight.shape[1]), (*features.shape[:-1], weight.shape[0])
     if bias is not None and bias.dim() <= 1:
         return torch.addmm(bias, rows, weight.T).view(shape)
     result = torch.mm(rows, weight.T).view(shape)
-    return result if bias is None else result + bias
+    return result if bias is None else result.add_(bias)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import reduce
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from dispatchguard._torch.operators import Argument
 from dispatchguard.policy.ops.call import NUMBERS, Call
-from dispatchguard.policy.ops.names import parse_dtype
+from dispatchguard.policy.ops.names import aten, parse_dtype
 from dispatchguard.policy.ops.roles import SELECTORS, TRANSFERS
+from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.policy.rules.schema import Entry
+from dispatchguard.remedies.device.conversion import convert_by_bits
 from dispatchguard.remedies.raw_bytes import rounded
 from dispatchguard.remedies.substitution import run_with_substitutes
 
@@ -23,6 +26,8 @@ _WIDER = _FLOATS | _SMALL_INTEGERS | dict.fromkeys((torch.int32, torch.uint32), 
 # Their answers depend on the dtype's own spacing or range, so a wider dtype gives a different one.
 _TIED_TO_DTYPE = ("nextafter", "nan_to_num", "uniform", "rand", "random", "randint", "rand_like", "randint_like")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_MIXES_DTYPES = re.compile(r"_norm|mse_loss|l1_loss|huber_loss|_foreach_|_fused_|_amp_|\.(cat|stack|sum|cumsum)$")
+_ELEMENTWISE_IN_ONE_DTYPE = aten("lerp lerp_ heaviside heaviside_ complex polar _prelu_kernel")
 
 
 def upcast(call: Call, entry: Entry) -> Any:
@@ -34,7 +39,7 @@ def upcast(call: Call, entry: Entry) -> Any:
     present = {tensor.dtype for tensor in data} | set(asked.values())
     named = set(map(parse_dtype, getattr(entry, "dtypes", ())))
     narrow = present & _WIDER.keys() & (named or (present & _FLOATS.keys()) or _SMALL_INTEGERS.keys())
-    if not narrow or name in _TIED_TO_DTYPE:
+    if not narrow or name in _TIED_TO_DTYPE or _may_refuse_its_dtypes(call):
         return NotImplemented
     # In anything but an elementwise op, an int64 result may be an index or a sum, which must not be narrowed.
     if any(_WIDER[dtype] == torch.int64 for dtype in narrow) and "pointwise" not in call.op.tags:
@@ -67,6 +72,18 @@ def upcast(call: Call, entry: Entry) -> Any:
     return run_with_substitutes(call.replace(**changes), widen, Tensor.copy_, cast_back)
 
 
+def _may_refuse_its_dtypes(call: Call) -> bool:
+    """Most kernels raise for operands of two dtypes, which widening could make one."""
+    data = [(argument, tensor) for argument, tensor in call.tensors if _is_data(argument, tensor)]
+    floats = {tensor.dtype for argument, tensor in data if tensor.is_floating_point() and argument.name != "attn_mask"}
+    integers = {tensor.dtype for argument, tensor in data if not (tensor.is_floating_point() or argument.is_out)}
+    if max(len(floats), len(integers - {torch.bool})) < 2:
+        return False
+    if is_elementwise(call.op):
+        return call.op.packet in _ELEMENTWISE_IN_ONE_DTYPE
+    return not _MIXES_DTYPES.search(call.op.packet)
+
+
 def _is_data(argument: Argument, tensor: Tensor) -> bool:
     return argument.name not in SELECTORS or tensor.is_floating_point()  # the `target` of mse_loss selects nothing
 
@@ -79,36 +96,3 @@ def _promoted(tensors: list[Tensor]) -> torch.dtype:
         if not torch.can_cast(scalar.dtype, dtype):
             dtype = torch.promote_types(dtype, scalar.dtype)
     return dtype
-
-
-_QUIET_NAN = 0x7FC0
-
-
-def convert_by_bits(call: Call) -> Any:
-    """Serves a converting `_to_copy` or `copy_`."""
-    if call.op.packet == "aten.copy_":
-        target, source = call["self"], call["src"]
-        dtype = target.dtype
-    elif call.op.packet == "aten._to_copy":
-        target, source = None, call["self"]
-        dtype = call["dtype"] or source.dtype
-    else:
-        return NotImplemented
-    if (source.dtype == torch.bfloat16) == (dtype == torch.bfloat16) or source.is_neg():
-        return NotImplemented
-    converted = _narrow(source.float()) if dtype == torch.bfloat16 else _widen(source).to(dtype)
-    if target is not None:
-        return target.copy_(converted)
-    if (memory_format := call["memory_format"]) in (None, torch.preserve_format):
-        return converted
-    return converted.contiguous(memory_format=memory_format)
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    return (tensor.view(torch.int16).to(torch.int32) << 16).view(torch.float32)
-
-
-def _narrow(tensor: Tensor) -> Tensor:
-    bits = tensor.resolve_neg().view(torch.int32)
-    to_nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return to_nearest_even.masked_fill(tensor != tensor, _QUIET_NAN).to(torch.int16).view(torch.bfloat16)
