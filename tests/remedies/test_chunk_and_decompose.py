@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from dispatchguard._torch.operators import operator_of
 from dispatchguard.policy.ops.call import Call, map_tensors
 from dispatchguard.policy.rules.schema import Rule
+from dispatchguard.remedies.device import attention
 from dispatchguard.remedies.device.actions import ON_DEVICE
 
 aten = torch.ops.aten
@@ -163,3 +164,15 @@ def test_attention(device, remedy, value_head, mask):
     limits = {"max_elements": 42 if remedy == chunk else 24}
     result, _ = remedied(remedy, op, *map_tensors(lambda tensor: tensor.to(device), args), limits=limits)
     torch.testing.assert_close(result.cpu(), scaled_dot_product_attention(*args))
+
+
+@pytest.mark.parametrize("keys", [9, 12, 20])
+def test_a_causal_mask_stays_small(device, monkeypatch, keys):
+    masks, build = [], attention._causal_mask
+    monkeypatch.setattr(attention, "_MAX_MASK", 40)
+    monkeypatch.setattr(attention, "_causal_mask", lambda *args: masks.append(build(*args)) or masks[-1])
+    args = (rand(2, 3, 12, 4).float(), rand(2, 3, keys, 4).float(), rand(2, 3, keys, 4).float().flip(0), None, 0.0, True)
+    op = aten._scaled_dot_product_attention_math_for_mps.default
+    result, _ = remedied(decompose, op, *map_tensors(lambda tensor: tensor.to(device), args), limits={})
+    torch.testing.assert_close(result.cpu(), scaled_dot_product_attention(*args))
+    assert max(mask.numel() for mask in masks) <= 40

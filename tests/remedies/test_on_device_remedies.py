@@ -152,3 +152,39 @@ def test_a_quantised_model_on_a_device_that_refuses_bfloat16(ledger):
         STANDIN_MACOS="13.6",
     )
     assert child.stdout == "refused\n0 True\n", child.stderr
+
+
+# The action, the op, a fault of its kernel that the action avoids, and a call.
+FAULTS = [
+    ("contiguous", "tanh", "wrong if strided", lambda x: x.T.tanh()),
+    ("contiguous", "tanh", "wrong if offset", lambda x: x[1:].tanh_()),
+    ("chunk", "tanh", "wrong if offset", lambda x: x[1:].tanh()),
+    ("decompose", "cumsum", "wrong if strided", lambda x: x.T.cumsum(0)),
+    ("reinterpret", "flip", "wrong", lambda x: x.flip(0)),
+]
+
+
+@pytest.mark.parametrize(("action", "op", "how", "compute"), FAULTS)
+def test_a_remedy_avoids_a_wrong_kernel(remedy, device, ledger, action, op, how, compute):
+    if ledger.__name__ != "standin_mps":
+        pytest.skip("only the stand-in breaks a kernel for some operands")
+    ledger.break_op(op, torch.float32, how)
+    try:
+        assert not torch.allclose(compute(sample(4, 6, device=device)).cpu(), compute(sample(4, 6)))
+        with remedy(action, f"{op} {op}_" if op == "tanh" else op):
+            actual = assert_like_cpu(lambda device: compute(sample(4, 6, device=device)), device)
+    finally:
+        ledger.break_op(op, torch.float32, "")
+    assert actual.stride() == compute(sample(4, 6)).stride()
+
+
+@pytest.mark.parametrize("action", ["contiguous", "chunk", "upcast"])
+def test_autograd_sees_the_op_alone(remedy, device, action):
+    def compute(device):
+        leaf = sample(4, 6, dtype=torch.half, device=device).requires_grad_()
+        result = leaf.T * 2
+        result.mul_(4).sum().backward()
+        return result.detach(), leaf.grad, result._version, result._is_view()
+
+    with remedy(action, "mul mul_", *["parameters = { max_elements = 5 }"] * (action == "chunk")):
+        assert_like_cpu(compute, device, exact=True)

@@ -134,10 +134,10 @@ def _unless_reduced(subscripts: str) -> Subscripts:
 
 
 _ELEMENTWISE = aten(
-    "_to_copy fill zero zeros_like ones_like full_like floor_divide complex polar hardswish __lshift__ __rshift__ "
+    "_to_copy fill zero zeros_like ones_like full_like floor_divide rsub complex polar hardswish __lshift__ "
     "__ilshift__ __irshift__ _prelu_kernel _prelu_kernel_backward elu_backward hardshrink_backward mish_backward "
     "hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward softplus_backward "
-    "softshrink_backward"
+    "softshrink_backward __rshift__"
 )
 _WINDOWED = re.compile(
     r"aten\._?((adaptive_|fractional_)?(avg|max)_(un)?pool|upsample_[a-z_]+|(reflection|replication)_pad)"

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dispatchguard._torch.tensors import storage_id
 from dispatchguard.policy.ops.call import Call, map_tensors
+from dispatchguard.policy.ops.names import aten
 from dispatchguard.policy.ops.roles import TRANSFERS
 from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.policy.rules.schema import Entry
@@ -25,6 +26,9 @@ from dispatchguard.remedies.device.layout import in_order, result_order
 from dispatchguard.remedies.device.reinterpret import reinterpret
 from dispatchguard.remedies.device.upcast import upcast
 from dispatchguard.remedies.raw_bytes import byte_offset, is_dense
+
+# These read or return storage as a view does, without a schema that says so.
+_UNDECLARED_ALIASES = aten("_unsafe_view unsafe_split unsafe_split_with_sizes as_strided_copy as_strided_scatter")
 
 Remedy = Callable[[Call, Entry], Any]
 
@@ -47,7 +51,7 @@ def _like_the_op(remedy: Remedy, call: Call, entry: Entry) -> Any:
 
 
 def _depends_on_memory(call: Call) -> bool:
-    if call.op.is_view or "inplace_view" in call.op.tags or "as_strided" in call.op.packet:
+    if call.op.is_view or "inplace_view" in call.op.tags or call.op.packet in _UNDECLARED_ALIASES:
         return True
     if any(tensor.layout is not torch.strided or tensor.is_nested for _, tensor in call.tensors):
         return True

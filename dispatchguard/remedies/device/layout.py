@@ -8,18 +8,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.names import aten
 from dispatchguard.policy.ops.subscripts import is_elementwise
 
 Order = list[int]  # dimensions, outermost first
 
-_ALWAYS_CONTIGUOUS = aten("masked_fill mvlgamma")
-_LIKE_SELF = aten("sort flip empty_like rand_like randn_like index_put")
-# These give TensorIterator their operands in another order than their schemas do.
-_SELF_FIRST = aten("threshold_backward leaky_relu_backward _prelu_kernel_backward")
+_ALWAYS_CONTIGUOUS = aten(
+    "masked_fill mvlgamma pow.Scalar pow.Scalar_out avg_pool3d avg_pool3d_backward _adaptive_avg_pool3d max_unpool3d "
+    "_adaptive_avg_pool3d_backward adaptive_max_pool3d adaptive_max_pool3d_backward upsample_bicubic2d_backward "
+    "upsample_nearest3d_backward _upsample_nearest_exact3d_backward"
+)
+_LIKE_SELF = aten(
+    "sort flip glu addr empty_like rand_like randn_like put index_put index_fill slice_scatter select_scatter "
+    "diagonal_scatter _unsafe_masked_index_put_accumulate log_sigmoid_backward mse_loss huber_loss smooth_l1_loss "
+    "soft_margin_loss_backward binary_cross_entropy_backward"
+)
+# The operand that these give TensorIterator first, which is not the first in their schemas.
+_LEADING_OPERAND = {"aten.rsub": "other"} | dict.fromkeys(
+    aten("threshold_backward leaky_relu_backward _prelu_kernel_backward"), "self"
+)
 _FOLLOWS_MEMORY_FORMAT = re.compile(
-    r"convolution|pool[23]d|upsample|_pad[23]d|pad_nd|(batch|group)_norm|shuffle|\.cat$"
+    r"convolution|(?<!fractional_max_)pool[23]d|upsample|_pad[23]d|pad_nd|(batch|group)_norm|shuffle|\.cat$"
 )
 
 
@@ -36,12 +46,16 @@ def packed(tensor: Tensor) -> Tensor:
 def result_order(call: Call, shape: Sequence[int]) -> Order | None:
     """None where the order is not known to depend on the operands' strides."""
     packet, rank = call.op.packet, len(shape)
-    if rank < 2 or packet in _ALWAYS_CONTIGUOUS or call.get("memory_format") not in (None, torch.preserve_format):
+    channels_last = [0, *range(2, rank), 1]
+    if rank < 2 or packet in _ALWAYS_CONTIGUOUS or call.op.name in _ALWAYS_CONTIGUOUS:
         return None
-    if packet in _LIKE_SELF:
+    if (asked := call.get("memory_format")) not in (None, torch.preserve_format):
+        return None if asked == torch.contiguous_format else channels_last
+    if packet in _LIKE_SELF or (packet == "aten.constant_pad_nd" and max(call["pad"], default=0) <= 0):
         return _iteration_order([call["self"]], shape)
     if is_elementwise(call.op):
-        return _iteration_order(call.operands[::-1] if packet == "aten.rsub" else _in_iterator(call), shape)
+        leading = [call[_LEADING_OPERAND[packet]]] if packet in _LEADING_OPERAND else []
+        return _iteration_order([*tensors_in(leading), *call.operands], shape)
     if not _FOLLOWS_MEMORY_FORMAT.search(packet):
         return None
     if packet == "aten.cat":
@@ -50,7 +64,7 @@ def result_order(call: Call, shape: Sequence[int]) -> Order | None:
         images = [tensor for argument, tensor in call.tensors if argument.name in ("self", "input", "weight")]
         images, join = images or call.operands[:1], any
     is_channels_last = join(tensor.dim() == rank and _suggests_channels_last(tensor) for tensor in images)
-    return [0, *range(2, rank), 1] if is_channels_last else list(range(rank))
+    return channels_last if is_channels_last else list(range(rank))
 
 
 def in_order(tensor: Tensor, order: Order | None) -> Tensor:
@@ -71,16 +85,12 @@ def _inverse(order: Order) -> Order:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def _in_iterator(call: Call) -> list[Tensor]:
-    return [call["self"], *call.operands] if call.op.packet in _SELF_FIRST else call.operands
-
-
 def _iteration_order(operands: list[Tensor], shape: Sequence[int]) -> Order:
     """As `TensorIteratorBase::reorder_dimensions` has it: the first operand that tells two dimensions apart decides."""
     order = list(range(len(shape)))
     if all(tensor.is_contiguous() for tensor in operands):
         return order
-    all_strides = [tensor.expand(shape).stride() for tensor in operands if tensor.dim()]
+    all_strides = [_broadcast_strides(tensor, shape) for tensor in operands]
 
     def is_outside(first: int, second: int) -> bool | None:
         for strides in all_strides:
@@ -100,6 +110,13 @@ def _iteration_order(operands: list[Tensor], shape: Sequence[int]) -> Order:
                 break
             order[at], order[inner], at = order[inner], order[at], inner
     return order
+
+
+def _broadcast_strides(tensor: Tensor, shape: Sequence[int]) -> list[int]:
+    strides = [0] * len(shape)
+    for dim in range(-min(tensor.dim(), len(shape)), 0):
+        strides[dim] = 0 if tensor.shape[dim] == 1 and shape[dim] != 1 else tensor.stride(dim)
+    return strides
 
 
 def _suggests_channels_last(tensor: Tensor) -> bool:
