@@ -171,7 +171,14 @@ def test_a_causal_mask_stays_small(device, monkeypatch, keys):
     masks, build = [], attention._causal_mask
     monkeypatch.setattr(attention, "_MAX_MASK", 40)
     monkeypatch.setattr(attention, "_causal_mask", lambda *args: masks.append(build(*args)) or masks[-1])
-    args = (rand(2, 3, 12, 4).float(), rand(2, 3, keys, 4).float(), rand(2, 3, keys, 4).float().flip(0), None, 0.0, True)
+    args = (
+        rand(2, 3, 12, 4).float(),
+        rand(2, 3, keys, 4).float(),
+        rand(2, 3, keys, 4).float().flip(0),
+        None,
+        0.0,
+        True,
+    )
     op = aten._scaled_dot_product_attention_math_for_mps.default
     result, _ = remedied(decompose, op, *map_tensors(lambda tensor: tensor.to(device), args), limits={})
     torch.testing.assert_close(result.cpu(), scaled_dot_product_attention(*args))

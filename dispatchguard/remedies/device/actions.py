@@ -6,6 +6,7 @@ serve that call. Each uses ordinary ops alone, so that it can be traced into a g
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ from dispatchguard.remedies.device.decompose import decompose
 from dispatchguard.remedies.device.layout import in_order, result_order
 from dispatchguard.remedies.device.reinterpret import reinterpret
 from dispatchguard.remedies.device.upcast import upcast
-from dispatchguard.remedies.raw_bytes import byte_offset, is_dense
+from dispatchguard.remedies.raw_bytes import byte_offset, is_dense, unexpanded
 
 # These read or return storage as a view does, without a schema that says so.
 _UNDECLARED_ALIASES = aten("_unsafe_view unsafe_split unsafe_split_with_sizes as_strided_copy as_strided_scatter")
@@ -55,19 +56,25 @@ def _depends_on_memory(call: Call) -> bool:
         return True
     if any(tensor.layout is not torch.strided or tensor.is_nested for _, tensor in call.tensors):
         return True
+    if not call.op.written:
+        return False
+    sharing = defaultdict(list)
+    for argument, tensor in call.tensors:
+        sharing[storage_id(tensor)].append((argument, tensor))
     for written, target in call.tensors:
         if not written.written or target.numel() == 0:
             continue
-        if any(size > 1 and stride == 0 for size, stride in zip(target.shape, target.stride(), strict=True)):
+        if unexpanded(target).numel() < target.numel():
             return True
-        if any(argument != written and _clashes(call, target, tensor) for argument, tensor in call.tensors):
+        others = (tensor for argument, tensor in sharing[storage_id(target)] if argument != written)
+        if any(_clashes(call, target, other) for other in others):
             return True
     return False
 
 
 def _clashes(call: Call, target: Tensor, other: Tensor) -> bool:
-    """The overlap that `at::assert_no_overlap` refuses. Like it, this passes tensors with gaps."""
-    if storage_id(target) != storage_id(other) or not (is_dense(target) and is_dense(other)):
+    """Whether tensors of one storage overlap as `at::assert_no_overlap` forbids. Like it, this passes tensors with gaps."""
+    if not (is_dense(target) and is_dense(other)):
         return False
     start, other_start = byte_offset(target), byte_offset(other)
     if (start, target.shape, target.stride()) == (other_start, other.shape, other.stride()):
