@@ -73,7 +73,7 @@ def _depends_on_memory(call: Call) -> bool:
 
 
 def _clashes(call: Call, target: Tensor, other: Tensor) -> bool:
-    """Whether tensors of one storage overlap as `at::assert_no_overlap` forbids. Like it, this passes tensors with gaps."""
+    """Overlap within one storage that `at::assert_no_overlap` forbids. Like it, this passes tensors with gaps."""
     if not (is_dense(target) and is_dense(other)):
         return False
     start, other_start = byte_offset(target), byte_offset(other)

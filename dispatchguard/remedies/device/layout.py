@@ -21,11 +21,11 @@ _ALWAYS_CONTIGUOUS = aten(
 )
 _LIKE_SELF = aten(
     "sort flip glu addr empty_like rand_like randn_like put index_put index_fill slice_scatter select_scatter "
-    "diagonal_scatter _unsafe_masked_index_put_accumulate log_sigmoid_backward mse_loss huber_loss smooth_l1_loss "
+    "diagonal_scatter _unsafe_masked_index_put_accumulate mse_loss huber_loss smooth_l1_loss "
     "soft_margin_loss_backward binary_cross_entropy_backward"
 )
-# The operand that these give TensorIterator first, which is not the first in their schemas.
-_LEADING_OPERAND = {"aten.rsub": "other"} | dict.fromkeys(
+# Elementwise kernels, with the operand whose strides count before the others'.
+_LEADING_OPERAND = {"aten.rsub": "other", "aten.log_sigmoid_backward": "grad_output"} | dict.fromkeys(
     aten("threshold_backward leaky_relu_backward _prelu_kernel_backward"), "self"
 )
 _FOLLOWS_MEMORY_FORMAT = re.compile(
@@ -53,7 +53,7 @@ def result_order(call: Call, shape: Sequence[int]) -> Order | None:
         return None if asked == torch.contiguous_format else channels_last
     if packet in _LIKE_SELF or (packet == "aten.constant_pad_nd" and max(call["pad"], default=0) <= 0):
         return _iteration_order([call["self"]], shape)
-    if is_elementwise(call.op):
+    if is_elementwise(call.op) or packet in _LEADING_OPERAND:
         leading = [call[_LEADING_OPERAND[packet]]] if packet in _LEADING_OPERAND else []
         return _iteration_order([*tensors_in(leading), *call.operands], shape)
     if not _FOLLOWS_MEMORY_FORMAT.search(packet):
