@@ -1,4 +1,4 @@
-"""Builds the stand-in, once for each source and torch. As a script: builds it, or says why it cannot and exits with 1."""
+"""Builds the stand-in, once for each source and torch. As a script, builds it or says why it cannot."""
 
 from __future__ import annotations
 

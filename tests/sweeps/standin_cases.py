@@ -38,7 +38,13 @@ def attention(device):
     return F.scaled_dot_product_attention(query, key, key, torch.ones(3, 5).tril().bool().to(device), enable_gqa=True)
 
 
+def attention_gradient(device):
+    x = sample(1, 2, 3, 8, device=device).requires_grad_()
+    return torch.autograd.grad(F.scaled_dot_product_attention(x, x, x, is_causal=True).square().sum(), x)
+
+
 PROGRAMS = {
+    "attention_gradient": attention_gradient,
     "upload": lambda device: sparse("cpu").to(device),
     "to_dense": lambda device: sparse(device).to_dense(),
     "add": lambda device: sparse(device) + sparse(device, 1),
