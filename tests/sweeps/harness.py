@@ -1,0 +1,87 @@
+"""What the sweeps share. It imports no torch, so that a script which only starts workers starts at once."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import tomllib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import dispatchguard
+
+TESTS = Path(__file__).resolve().parents[1]
+INTERCEPTORS = ("mode", "hooks")  # guard() and enable()
+
+# Every size at which the guard changes its way, with a value that the sweeps' small tensors pass.
+SMALL_THRESHOLDS = {
+    "remedies.raw_bytes.SMALL_BYTES": 16,
+    "remedies.raw_bytes.CHUNK_BYTES": 256,
+    "remedies.device.registry.MAX_ELEMENTS": 24,
+    "remedies.device.matmul.MAX_INNER": 2,
+    "remedies.device.convolution.MAX_EXTENT": 2,
+    "remedies.device.convolution.MAX_UNFOLDED": 200,
+}
+
+
+def listed(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def use_standin(required: bool = True) -> None:
+    """Gives the stand-in to each process that this one starts from now on."""
+    sys.path += [str(TESTS), str(TESTS / "standin")]  # a worker takes this path in place of its own
+    from standin import standin_build
+
+    if (reason := standin_build.obstacle()) is None:
+        standin_build.library()  # now, or the workers' first step would look like a hang
+        os.environ.update(standin_build.variables())
+    elif required:
+        raise SystemExit(reason)
+
+
+def start_worker() -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    os.environ["DISPATCHGUARD_CACHE"] = "off"  # each new guard then has a memory of its own
+    logging.getLogger("dispatchguard").setLevel(logging.ERROR)
+
+
+def shipped_pack() -> dict[str, Any]:
+    return tomllib.loads((TESTS.parent / "rules" / "mps.toml").read_text(encoding="utf-8"))
+
+
+@contextmanager
+def guarded(interceptor: str, device: str = "mps", **options: Any) -> Iterator[Any]:
+    """A new guard. The interceptor "none" is the bare device."""
+    if interceptor == "none":
+        yield None
+    elif interceptor == "mode":
+        with dispatchguard.guard(device, **options) as guard:
+            yield guard
+    else:
+        # In this setting the stand-in aborts even in kernels that Metal's return early from.
+        if (device, os.environ.get("STANDIN_MPS")) == ("mps", "abort"):
+            options["ignore"] = [*options.get("ignore", ()), *(trust["id"] for trust in shipped_pack()["trust"])]
+        try:
+            yield dispatchguard.enable(device, **options)
+        finally:
+            dispatchguard.disable()
+
+
+@contextmanager
+def small_thresholds(on: bool = True) -> Iterator[None]:
+    with ExitStack() as patches:
+        for path, value in SMALL_THRESHOLDS.items() if on else ():
+            home, _, name = path.rpartition(".")
+            old = getattr(import_module(f"dispatchguard.{home}"), name)
+            for module_name, module in list(sys.modules.items()):  # some have imported it by name
+                if module_name.startswith("dispatchguard.") and vars(module).get(name) is old:
+                    patches.enter_context(mock.patch.object(module, name, value))
+        yield
