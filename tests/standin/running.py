@@ -7,10 +7,15 @@ from standin import standin_build
 from support import run
 
 
-def on_standin(*arguments, **variables):
-    """Runs Python with the stand-in, asserts that it succeeds, and returns its output. Skips where there is none."""
+def child_on_standin(*arguments, **variables):
+    """Runs Python with the stand-in. Skips the test where there is none."""
     if reason := standin_build.obstacle():
         pytest.skip(reason)
-    child = run(sys.executable, *arguments, **standin_build.variables() | variables)
+    return run(sys.executable, *arguments, **standin_build.variables() | variables)
+
+
+def on_standin(*arguments, **variables):
+    """The output of a child that must succeed."""
+    child = child_on_standin(*arguments, **variables)
     assert child.returncode == 0, child.stdout[-8000:] + child.stderr[-4000:]
     return child.stdout

@@ -35,14 +35,17 @@ class Difference(NamedTuple):
 
 
 def observe(lines: list[str], device: str, before_line: Callable[[int], object] = int) -> Seen:
-    names, first_versions, seen = namespace(device), {}, Seen({}, {}, {})
+    names, versions, seen = namespace(device), {}, Seen({}, {}, {})
     for at, line in enumerate(lines):
         before_line(at)
         try:
             exec(line, names)
         except Exception as error:
             seen.errors[at] = error.with_traceback(None)
-        first_versions = {name: tensor._version for name, tensor in tensors_of(names).items()} | first_versions
+        for name, tensor in tensors_of(names).items():  # whether it rose: by how much differs among torch's devices
+            if versions.get(name, tensor._version) != tensor._version:
+                seen.facts[f"version of {name} rises in line {at + 1}"] = True
+            versions[name] = tensor._version
     tensors = tensors_of(names)
     tensors |= {f"{name}.grad": t.grad for name, t in tensors.items() if t.is_leaf and t.grad is not None}
     first_with_storage, first_with_id = {}, {}
@@ -55,7 +58,6 @@ def observe(lines: list[str], device: str, before_line: Callable[[int], object] 
             "strides": (strides, tensor.storage_offset()) if tensor.numel() else None,
             "identity": first_with_id.setdefault(id(tensor), name),
             "storage": first_with_storage.setdefault(tensor.untyped_storage()._cdata, name),
-            "version": tensor._version - first_versions.get(name, tensor._version),
             "requires_grad": tensor.requires_grad,
             "lazy bits": (tensor.is_conj(), tensor.is_neg()),
         }

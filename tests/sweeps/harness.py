@@ -8,6 +8,7 @@ import sys
 import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -53,8 +54,28 @@ def start_worker() -> None:
     logging.getLogger("dispatchguard").setLevel(logging.ERROR)
 
 
+@cache
 def shipped_pack() -> dict[str, Any]:
     return tomllib.loads((TESTS.parent / "rules" / "mps.toml").read_text(encoding="utf-8"))
+
+
+def lifted_ids(device: str, interceptor: str) -> tuple[str, ...]:
+    # In this setting the stand-in aborts even in kernels that Metal's return early from.
+    if (device, interceptor, os.environ.get("STANDIN_MPS")) == ("mps", "hooks", "abort"):
+        return tuple(trust["id"] for trust in shipped_pack()["trust"])
+    return ()
+
+
+def alarms_in(report: Any) -> list[str]:
+    """Where a guard's own check has found the device wrong."""
+    return [f"{event.op} ({event.action}): {event.reason}" for event in report.events if event.rule == "verify"]
+
+
+def run_script(path: str, *arguments: object) -> str:
+    """For a sweep's own test. A process has one fork server, which may have been started without the stand-in."""
+    from standin.running import on_standin
+
+    return on_standin(path, *arguments)
 
 
 @contextmanager
@@ -66,9 +87,7 @@ def guarded(interceptor: str, device: str = "mps", **options: Any) -> Iterator[A
         with dispatchguard.guard(device, **options) as guard:
             yield guard
     else:
-        # In this setting the stand-in aborts even in kernels that Metal's return early from.
-        if (device, os.environ.get("STANDIN_MPS")) == ("mps", "abort"):
-            options["ignore"] = [*options.get("ignore", ()), *(trust["id"] for trust in shipped_pack()["trust"])]
+        options["ignore"] = (*options.get("ignore", ()), *lifted_ids(device, interceptor))
         try:
             yield dispatchguard.enable(device, **options)
         finally:

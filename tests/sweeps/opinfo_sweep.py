@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
+
+import harness
 
 import dispatchguard
 from dispatchguard._util import first_line
@@ -25,12 +26,17 @@ class Setting(NamedTuple):
     ignore: tuple[str, ...] = ()
     backward: bool = False
     variants: tuple[str, ...] = ()
+    calls: int = 2  # a guard may treat the first call of a kind differently from the next
+    most: int | None = None  # samples of an entry
+    small_thresholds: bool = False
+    checks: bool = True  # the first-call checks could mend a faulty remedy, and so hide it
 
 
 class _Verdict(NamedTuple):
     is_sparse: bool
     problem: str | None
     basis: str = "values"  # what could be compared
+    alarms: tuple[str, ...] = ()
 
 
 @dataclass
@@ -39,6 +45,7 @@ class Tally:
 
     right: Counter[str] = field(default_factory=Counter)  # by what could be compared
     failures: list[str] = field(default_factory=list)
+    alarms: list[str] = field(default_factory=list)  # where the guard's own check found the device wrong
 
 
 class Subject(NamedTuple):
@@ -48,13 +55,14 @@ class Subject(NamedTuple):
 
 
 @cache
-def _guard(device: str, setting: Setting) -> AbstractContextManager[Any]:
-    """The context for each run on the device. The CPU's own runs stay outside the mode."""
-    if setting.interceptor == "mode":
-        return dispatchguard.guard(device, setting.rules, setting.ignore)
-    if setting.interceptor == "hooks":
-        dispatchguard.enable(device, setting.rules, setting.ignore)
-    return nullcontext()
+def _guard(device: str, setting: Setting) -> tuple[AbstractContextManager[Any], dispatchguard.Report]:
+    """The context for each run on the device, and its report. The CPU's own runs stay outside the mode."""
+    if setting.interceptor == "none":
+        return nullcontext(), dispatchguard.Report()
+    start = dispatchguard.guard if setting.interceptor == "mode" else dispatchguard.enable
+    ignore = setting.ignore + harness.lifted_ids(device, setting.interceptor)
+    guard = start(device, setting.rules, ignore, verify=None if setting.checks else False)
+    return guard if setting.interceptor == "mode" else nullcontext(), guard.report
 
 
 @dataclass
@@ -66,28 +74,37 @@ class _Task:
     start: int = 0
 
     def __call__(self, channel: Channel) -> None:
-        import opinfo_outcomes as outcomes
-
         from dispatchguard.probe import samples
 
-        logging.getLogger("dispatchguard").setLevel(logging.ERROR)
-        cases = samples.cases_of(self.entry, parse_dtype(self.dtype), self.setting.variants)
-        guard = _guard(self.device, self.setting)
-        for at, case in list(enumerate(cases))[self.start :]:
-            channel.note((at, None))
-            if (reference := samples.on_cpu(case, self.setting.backward)) is None:
-                continue
-            label = f"sample {at}, {case}"[:_MAX_QUOTED]
-            channel.note((at, (case.is_sparse, label)))
+        harness.start_worker()
+        cases = samples.cases_of(self.entry, parse_dtype(self.dtype), self.setting.variants, self.setting.most)
+        _, report = _guard(self.device, self.setting)
+        with harness.small_thresholds(self.setting.small_thresholds):
+            for at, case in list(enumerate(cases))[self.start :]:
+                channel.note((at, None))
+                if (reference := samples.on_cpu(case, self.setting.backward)) is None:
+                    continue
+                label = f"sample {at}, {case}"[:_MAX_QUOTED]
+                channel.note((at, (case.is_sparse, label)))
+                problem, basis = self._judge(case, *reference)
+                alarms = tuple(f"{label}: {alarm}" for alarm in harness.alarms_in(report))
+                report.clear()
+                channel.send(_Verdict(case.is_sparse, problem and f"{label}: {problem}", basis, alarms))
+
+    def _judge(self, case: Any, expected: Any, backward: bool) -> tuple[str | None, str]:
+        import opinfo_outcomes as outcomes
+
+        for call in range(1, self.setting.calls + 1):
             try:
-                with guard:
-                    actual = outcomes.fetched(case.run(self.device, reference[1]), self.device)
+                with _guard(self.device, self.setting)[0]:
+                    actual = outcomes.fetched(case.run(self.device, backward), self.device)
             except Exception as error:
                 wait_for_device(self.device)
-                channel.send(_Verdict(case.is_sparse, f"{label}: {type(error).__name__}: {first_line(error)}"))
-                continue
-            problem, basis = outcomes.compare(case, actual, reference[0])
-            channel.send(_Verdict(case.is_sparse, problem and f"{label}: {problem}", basis))
+                return f"call {call}: {type(error).__name__}: {first_line(error)}", "values"
+            problem, basis = outcomes.compare(case, actual, expected)
+            if problem:
+                return f"call {call}: {problem}", basis
+        return None, basis
 
 
 def sweep(
@@ -112,6 +129,7 @@ def sweep(
                     message = _Verdict(on_device[0], f"{on_device[1]}: {message.how}: {message.said}")
             if isinstance(message, _Verdict):
                 tally = tallies.setdefault(Subject(task.entry, task.dtype, message.is_sparse), Tally())
+                tally.alarms += message.alarms
                 if message.problem:
                     tally.failures.append(message.problem)
                 else:

@@ -17,19 +17,13 @@ from dispatchguard.probe.pool import Crash, Done, Pool
 PACKS = ("none", *forced_rules.PACKS)
 
 
-def script(*arguments):
-    from standin.running import on_standin
-
-    return on_standin(__file__, *arguments)
-
-
 def test_a_few_random_programs():
-    assert "360 programs, 0 faults" in script("--programs", 20, "--workers", 1)
+    assert "360 programs, 0 faults" in harness.run_script(__file__, "--programs", 20, "--workers", 1)
 
 
 @pytest.mark.slow
 def test_many_random_programs():
-    assert " 0 faults" in script("--minutes", 3, "--seed", 1)
+    assert " 0 faults" in harness.run_script(__file__, "--minutes", 3, "--seed", 1)
 
 
 class Batch(NamedTuple):
