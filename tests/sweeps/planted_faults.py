@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -16,14 +16,15 @@ import dispatchguard
 from dispatchguard.probe import samples
 
 KINDS = ("wrong", "tail", "complain")
-_VARIANTS = ("strided", "transposed", "offset", "in-place")
+_LAYOUTS = ("strided", "transposed", "offset")
 _MOST_SAMPLES = 8
 _ENOUGH_ELEMENTS = 8
 
 
 @cache
 def _cases(entry: str, dtype: str) -> list[samples.Case]:
-    return samples.cases_of(entry, getattr(torch, dtype), _VARIANTS, _MOST_SAMPLES)
+    cases = samples.cases_of(entry, getattr(torch, dtype), _LAYOUTS, _MOST_SAMPLES)
+    return cases + [case._replace(variant="in-place") for case in cases if case.entry.inplace_variant is not None]
 
 
 def leads(entry: str, dtype: str, note: Any) -> dict[tuple[str, str], list[tuple[Any, ...]]]:
@@ -34,7 +35,8 @@ def leads(entry: str, dtype: str, note: Any) -> dict[tuple[str, str], list[tuple
         if case.is_sparse or 0 in sizes:
             continue
         note(at)
-        for backward in (False, True)[: 1 + any(tensor.requires_grad for tensor in case.tensors)]:
+        learns = case.variant != "in-place" and any(tensor.requires_grad for tensor in case.tensors)
+        for backward in {False, learns}:
             with suppress(Exception):  # such as a kernel that the device lacks
                 with standin_mps.trace() as reached:
                     case.run("mps", backward)
@@ -57,14 +59,14 @@ def _broken(kernel: str, dtype: str, how: str) -> Iterator[None]:
 
 
 def _problem(case: samples.Case, backward: bool, expected: samples.Outcome, fault: tuple[str, str, str]) -> str | None:
+    torch.mps.manual_seed(0)
     try:
         with _broken(*fault):
             actual = case.run("mps", backward)
         actual = outcomes.fetched(actual, "mps")
     except Exception as error:
         return f"{type(error).__name__}: {str(error).splitlines()[0][:160]}"
-    with torch.random.fork_rng(devices=[]):
-        return outcomes.compare(case, actual, expected)[0]
+    return outcomes.compare(case, actual, expected)[0]
 
 
 def _firing(kernel: str, condition: str, found: list[tuple[Any, ...]]) -> dict[str, tuple[Any, ...]]:
@@ -93,7 +95,7 @@ def verdicts(kernel: str, leads_by_condition: dict[str, list[Any]], interceptors
             label = f"{case.entry.full_name} {case}"[:160]
             note((fault[2], interceptor, label))
             # One enable() replaces the last, which is quicker than taking the hooks out between them.
-            with dispatchguard.guard() if interceptor == "mode" else suppress():
+            with dispatchguard.guard() if interceptor == "mode" else nullcontext():
                 if interceptor == "hooks":
                     dispatchguard.enable()
                 problems = (_problem(case, backward, expected, fault) for _ in range(2))  # the remedy must last
