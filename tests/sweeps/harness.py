@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import pkgutil
 import sys
 import tomllib
 from collections.abc import Iterator
@@ -19,15 +20,11 @@ import dispatchguard
 TESTS = Path(__file__).resolve().parents[1]
 INTERCEPTORS = ("mode", "hooks")  # guard() and enable()
 
-# Every size at which the guard changes its way, with a value that the sweeps' small tensors pass.
-SMALL_THRESHOLDS = {
-    "remedies.raw_bytes.SMALL_BYTES": 16,
-    "remedies.raw_bytes.CHUNK_BYTES": 256,
-    "remedies.device.registry.MAX_ELEMENTS": 24,
-    "remedies.device.matmul.MAX_INNER": 2,
-    "remedies.device.convolution.MAX_EXTENT": 2,
-    "remedies.device.convolution.MAX_UNFOLDED": 200,
-}
+# A threshold is a constant of these packages that is a large power of two. The sweeps' tensors pass a small value.
+_THRESHOLD_HOMES = ("dispatchguard.remedies", "dispatchguard.verification")
+_LEAST_THRESHOLD, _SMALL = 1 << 14, 32
+# _MAX_DRAWS stays: it bounds a statistic, and decides no path.
+_SMALL_BY_NAME = {"CHUNK_BYTES": 256, "MAX_INNER": 2, "MAX_EXTENT": 2, "MAX_UNFOLDED": 200, "_MAX_DRAWS": 1 << 16}
 
 
 def listed(text: str) -> tuple[str, ...]:
@@ -94,13 +91,21 @@ def guarded(interceptor: str, device: str = "mps", **options: Any) -> Iterator[A
             dispatchguard.disable()
 
 
+@cache
+def thresholds() -> list[tuple[Any, str]]:
+    """Each size at which the guard changes its way, as a module and a name. Found anew, so that none is forgotten."""
+    walks = (pkgutil.walk_packages(import_module(home).__path__, f"{home}.") for home in _THRESHOLD_HOMES)
+    return [
+        (module, name)
+        for module in (import_module(found.name) for walk in walks for found in walk)
+        for name, value in vars(module).items()
+        if name.isupper() and type(value) is int and value >= _LEAST_THRESHOLD and value.bit_count() == 1
+    ]
+
+
 @contextmanager
 def small_thresholds(on: bool = True) -> Iterator[None]:
     with ExitStack() as patches:
-        for path, value in SMALL_THRESHOLDS.items() if on else ():
-            home, _, name = path.rpartition(".")
-            old = getattr(import_module(f"dispatchguard.{home}"), name)
-            for module_name, module in list(sys.modules.items()):  # some have imported it by name
-                if module_name.startswith("dispatchguard.") and vars(module).get(name) is old:
-                    patches.enter_context(mock.patch.object(module, name, value))
+        for module, name in thresholds() if on else ():
+            patches.enter_context(mock.patch.object(module, name, _SMALL_BY_NAME.get(name, _SMALL)))
         yield

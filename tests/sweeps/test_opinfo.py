@@ -31,6 +31,15 @@ def unexplained(tallies):
     }
 
 
+def test_thresholds_are_found_shrunk_and_restored():
+    def sizes():
+        return [getattr(module, name) for module, name in harness.thresholds() if name == "CHUNK_BYTES"]
+
+    with harness.small_thresholds():
+        assert set(sizes()) == {256}
+    assert min(sizes()) > 256
+
+
 def test_a_few_entries_past_the_size_thresholds():
     entries = "--ops", "addmm,cat,nn.functional.batch_norm", "--dtype", "float32,float64", "--most", 4, "--workers", 1
     output = harness.run_script(__file__, *entries, "--backward", "--small-thresholds", "--force", "chunk")
