@@ -23,7 +23,8 @@ _COMMON_OPS = {
     **dict.fromkeys(("cpu", "upcast", "contiguous", "decompose"), f"{_MOVERS} {_PRODUCTS} {_COMPUTING}"),
 }
 _RANGES = ("torch", "macos", "chips")
-_CONDITIONS = ("when", "operand", "result", "predicate")
+_CONDITIONS = ("when", "operand", "result", "predicate", "parameters")
+_SMALL_PIECES = {"max_elements": 24, "max_inner": 2, "max_extent": 2, "max_unfolded": 200}
 
 # "shipped": each shipped rule on every release and chip. "unconditional": also for every size and argument.
 PACKS = ("shipped", "unconditional", *_COMMON_OPS)
@@ -41,9 +42,15 @@ def _rules(name: str) -> list[dict[str, Any]]:
     ]
 
 
+def _in_small_pieces(rule: dict[str, Any]) -> dict[str, Any]:
+    cuts = rule["action"] in ("chunk", "decompose")
+    return rule | {"parameters": rule.get("parameters", {}) | _SMALL_PIECES} if cuts else rule
+
+
 def write(name: str, folder: Path) -> Path:
     path = folder / f"{name}.toml"
-    path.write_text(tomli_w.dumps({"format": shipped_pack()["format"], "rule": _rules(name)}), encoding="utf-8")
+    rules = list(map(_in_small_pieces, _rules(name)))
+    path.write_text(tomli_w.dumps({"format": shipped_pack()["format"], "rule": rules}), encoding="utf-8")
     return path
 
 

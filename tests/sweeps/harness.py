@@ -23,8 +23,8 @@ INTERCEPTORS = ("mode", "hooks")  # guard() and enable()
 # A threshold is a constant of these packages that is a large power of two. The sweeps' tensors pass a small value.
 _THRESHOLD_HOMES = ("dispatchguard.remedies", "dispatchguard.verification")
 _LEAST_THRESHOLD, _SMALL = 1 << 14, 32
-# _MAX_DRAWS stays: it bounds a statistic, and decides no path.
-_SMALL_BY_NAME = {"CHUNK_BYTES": 256, "MAX_INNER": 2, "MAX_EXTENT": 2, "MAX_UNFOLDED": 200, "_MAX_DRAWS": 1 << 16}
+_SMALL_BY_NAME = {"CHUNK_BYTES": 256}
+_NOT_THRESHOLDS = {"_MAX_DRAWS", "_EXACT_IN_FLOAT32"}
 
 
 def listed(text: str) -> tuple[str, ...]:
@@ -100,6 +100,7 @@ def thresholds() -> list[tuple[Any, str]]:
         for module in (import_module(found.name) for walk in walks for found in walk)
         for name, value in vars(module).items()
         if name.isupper() and type(value) is int and value >= _LEAST_THRESHOLD and value.bit_count() == 1
+        if name not in _NOT_THRESHOLDS
     ]
 
 
