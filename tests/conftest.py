@@ -2,12 +2,15 @@ import os
 from contextlib import contextmanager
 
 import pytest
+import torch
 from hypothesis import settings
 
 import dispatchguard
 from dispatchguard import simulator
 
 os.environ["DISPATCHGUARD_CACHE"] = "off"  # never the user's; a test of the cache names a folder of its own
+if not (torch.backends.mps.is_available() or torch.cuda.is_available()):  # the simulator would take CUDA's place
+    os.environ["DISPATCHGUARD_SIMULATE"] = "worst-case"
 
 pytest_plugins = ["pytester"]
 

@@ -8,7 +8,7 @@ import textwrap
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-WITH_DEVICE = "import torch, dispatchguard\nfrom dispatchguard import simulator\nsimulator.install_if_needed()\n"
+WITH_DEVICE = "import torch, dispatchguard\nfrom dispatchguard import simulator\nsimulator.install_if_needed(True)\n"
 
 
 def assert_like_cpu(compute, device, exact=False):
@@ -39,6 +39,8 @@ def counts(guard, action=None):
 def run(*command, cwd=None, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("DISPATCHGUARD")}
     environment["DISPATCHGUARD_CACHE"] = "off"
+    if "STANDIN_MPS" not in variables:  # a test that names it chooses the child's device itself
+        environment["DISPATCHGUARD_SIMULATE"] = os.environ.get("DISPATCHGUARD_SIMULATE", "")
     environment |= {name: str(value) for name, value in variables.items()}
     return subprocess.run(
         list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True, timeout=600

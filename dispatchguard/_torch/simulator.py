@@ -1,4 +1,4 @@
-"""The private torch names that the simulator uses."""
+"""The private torch names that the simulator uses, and every patch that it puts on torch."""
 
 from __future__ import annotations
 
@@ -6,41 +6,99 @@ import ctypes
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import wrapt
-from torch._ops import OpOverload as Op
 
-_C: Any = torch._C
-_Key = _C.DispatchKey
-_CPU_KEYS = _C.DispatchKeySet(_Key.CPU)
+from dispatchguard._torch import private
+from dispatchguard._torch.dispatch import ABOVE_KERNELS, ExcludeKeys, NoTorchFunction, key_set
+from dispatchguard._torch.operators import OpOverload, names_with_kernel
+from dispatchguard.errors import GuardError
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as Op
+else:
+    Op = OpOverload
+
+_MAC_ONLY = "a C function behind torch.mps or torch.backends.mps, which only a Mac build implements"
+_ACCELERATOR = "torch.accelerator asks the device's C++ guard or allocator, which Python cannot supply"
+
+# Every attribute of torch that the simulator sets, for good: its path under `torch`, and why.
+PATCHES = {
+    "is_mps": ("Tensor.is_mps", "it tests the C++ device type, not the device's name"),
+    "Generator": ("Generator", "a device's generator cannot be defined in Python"),
+    "Event": ("Event", "a device's event cannot be defined in Python"),
+    "new_storage": ("UntypedStorage.__new__", "torch.load allocates through the device's allocator, and there is none"),
+    "resize_storage": ("UntypedStorage.resize_", "it needs the device's allocator too"),
+    "run_backward": ("autograd._engine_run_backward", "backward must stay on the calling thread, and keep its error"),
+    "amp_dtypes": ("mps.get_amp_supported_dtype", "torch.autocast asks this of a custom device's module"),
+    "manual_seed_all": ("mps.manual_seed_all", "torch.manual_seed asks this of a custom device's module"),
+    "current_stream": ("mps.current_stream", "from torch 2.16, events ask for a stream"),
+    "is_built": ("_C._has_mps", "torch.backends.mps.is_built returns it"),
+    "is_available": ("_C._mps_is_available", _MAC_ONLY),
+    "is_macos_or_newer": ("_C._mps_is_on_macos_or_newer", _MAC_ONLY),
+    "get_name": ("_C._mps_get_name", _MAC_ONLY),
+    "get_core_count": ("_C._mps_get_core_count", _MAC_ONLY),
+    "default_generator": ("_C._mps_get_default_generator", _MAC_ONLY),
+    "synchronize": ("_C._mps_deviceSynchronize", _MAC_ONLY),
+    "synchronize_accelerator": ("_C._accelerator_synchronizeDevice", _ACCELERATOR),
+    "accelerator_has_allocator": ("_C._accelerator_isAllocatorInitialized", _ACCELERATOR),
+    "empty_cache": ("_C._mps_emptyCache", _MAC_ONLY),
+    "set_memory_fraction": ("_C._mps_setMemoryFraction", _MAC_ONLY),
+    "current_allocated_memory": ("_C._mps_currentAllocatedMemory", _MAC_ONLY),
+    "driver_allocated_memory": ("_C._mps_driverAllocatedMemory", _MAC_ONLY),
+    "recommended_max_memory": ("_C._mps_recommendedMaxMemory", _MAC_ONLY),
+    "start_trace": ("_C._mps_profilerStartTrace", _MAC_ONLY),
+    "stop_trace": ("_C._mps_profilerStopTrace", _MAC_ONLY),
+    "acquire_event": ("_C._mps_acquireEvent", _MAC_ONLY),
+    "release_event": ("_C._mps_releaseEvent", _MAC_ONLY),
+    "record_event": ("_C._mps_recordEvent", _MAC_ONLY),
+    "wait_for_event": ("_C._mps_waitForEvent", _MAC_ONLY),
+    "synchronize_event": ("_C._mps_synchronizeEvent", _MAC_ONLY),
+    "query_event": ("_C._mps_queryEvent", _MAC_ONLY),
+    "elapsed_time": ("_C._mps_elapsedTimeOfEvents", _MAC_ONLY),
+}
+
+_CPU_KEYS = key_set("CPU")
+_SPARSE_CPU_KEYS = key_set("SparseCPU")
+_INCLUDED = key_set("BackendSelect")
+_EXCLUDED = ABOVE_KERNELS | key_set("Python", "PythonTLSSnapshot")
+_AUTOCAST = key_set("AutocastPrivateUse1")
+_NEW_SPARSE = private("ops.aten._sparse_coo_tensor_with_dims_and_tensors.default")
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 
+_ForceKeys = private("_C._ForceDispatchKeyGuard")
+_empty_on_device = private("_C._acc.create_empty_tensor")
+_set_conj, _set_neg = private("_C._set_conj"), private("_C._set_neg")
+_Generator = private("_C.Generator")
 
-def _key_set(*names: str) -> Any:
-    return functools.reduce(lambda a, b: a | b, (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in names))
-
-
-_INCLUDED = _key_set("BackendSelect")
-_EXCLUDED = _key_set(
-    *("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"),
-    *("AutocastCPU", "AutocastPrivateUse1", "Python", "PythonTLSSnapshot"),
+no_torch_function: Callable[[], AbstractContextManager[None]] = NoTorchFunction
+takes_numbers_as_tensors: Callable[[str], bool] = private("_C._should_allow_numbers_as_tensors")
+storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = private(
+    "_C._construct_storage_from_data_pointer"
 )
-_AUTOCAST = _key_set("AutocastPrivateUse1")
 
-no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
-takes_numbers_as_tensors: Callable[[str], bool] = _C._should_allow_numbers_as_tensors
-storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = _C._construct_storage_from_data_pointer
+
+def original(patch_name: str) -> Any:
+    return private(PATCHES[patch_name][0])
+
+
+def patch(**replacements: object) -> None:
+    for name, replacement in replacements.items():
+        owner, _, attribute = PATCHES[name][0].rpartition(".")
+        setattr(private(owner) if owner else torch, attribute, replacement)
+    for cached in vars(torch.backends.mps).values():
+        if hasattr(cached, "cache_clear"):
+            cached.cache_clear()
 
 
 def below_dispatch_modes() -> AbstractContextManager[None]:
     """Calls go straight to backend kernels, whatever keys the caller has switched on or off."""
-    return _C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
+    return _ForceKeys(_INCLUDED, _EXCLUDED)
 
 
 def below_autocast() -> AbstractContextManager[None]:
-    return _C._ExcludeDispatchKeyGuard(_AUTOCAST)
+    return ExcludeKeys(_AUTOCAST)
 
 
 def find_op(name: str) -> Op:
@@ -58,8 +116,25 @@ def call_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
     return op.redispatch(_CPU_KEYS, *args, **kwargs)
 
 
+def call_sparse_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return op.redispatch(_SPARSE_CPU_KEYS, *args, **kwargs)
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def sparse_over(indices: torch.Tensor, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A COO tensor that shares these indices and values, with the shape of `like`."""
+    options = {"dtype": like.dtype, "layout": torch.sparse_coo, "device": values.device}
+    shape = (like.sparse_dim(), like.dense_dim(), like.shape)
+    tensor = call_sparse_cpu_kernel(_NEW_SPARSE, *shape, indices, values, **options)
+    return tensor._coalesced_(like.is_coalesced())
+
+
 def aten_ops_registered_for(key: str) -> list[str]:
-    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    names = names_with_kernel(key)
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
 
 
@@ -69,12 +144,12 @@ def tensor_over(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tens
         tensor = torch.empty(0, dtype=like.dtype, device="cpu")
         tensor.set_(storage, like.storage_offset(), like.shape, like.stride())
     else:
-        tensor = _C._acc.create_empty_tensor((0,), like.dtype)
+        tensor = _empty_on_device((0,), like.dtype)
         set_storage(tensor, storage, like)
     if like.is_conj():
-        _C._set_conj(tensor, True)
+        _set_conj(tensor, True)
     if like.is_neg():
-        _C._set_neg(tensor, True)
+        _set_neg(tensor, True)
     return tensor
 
 
@@ -89,7 +164,7 @@ def _storage_fields() -> tuple[int, int]:
     probe = storage_at(address, torch.device("cpu"), size)
     words = list((ctypes.c_int64 * 10).from_address(probe._cdata))
     if words.count(address) != 1 or words.count(size) != 1:
-        raise RuntimeError(f"The MPS simulator does not know the storage layout of torch {torch.__version__}.")
+        raise GuardError(f"The MPS simulator does not know the storage layout of torch {torch.__version__}.")
     return words.index(address), words.index(size)
 
 
@@ -113,7 +188,7 @@ def keep_identity(generator: torch.Generator) -> None:
     A c10::GeneratorImpl points back at its Python object only if C++ made that object, as it does for a clone.
     Torch clears the pointer when the object dies.
     """
-    clone = _C.Generator().clone_state()
+    clone = _Generator().clone_state()
     for field, word in enumerate(_generator_words(clone)):
         if word == id(clone):
             _generator_words(generator)[field] = id(generator)
@@ -121,12 +196,12 @@ def keep_identity(generator: torch.Generator) -> None:
 
 
 def has_real_mps() -> bool:
-    return _C._mps_is_available()
+    return private("_C._mps_is_available")()
 
 
 def custom_backend_name() -> str | None:
     """The name under which some library has claimed PrivateUse1, if one has."""
-    name = _C._get_privateuse1_backend_name()
+    name = private("_C._get_privateuse1_backend_name")()
     return None if name == "privateuseone" else name
 
 
@@ -135,55 +210,18 @@ def claim_custom_backend(on_query: Callable[[], None]) -> None:
 
     `on_query` runs first whenever C++ asks the device for its type.
     """
-    from torch.utils.backend_registration import _DummyPrivateUse1Hook
+    hooks = private("utils.backend_registration._DummyPrivateUse1Hook")()
+    register_hooks = private("_C._acc.register_python_privateuseone_hook")
+    register_guard = private("_C._acc.register_python_privateuseone_device_guard")
+    device_type = private("_C._autograd.DeviceType.PrivateUse1")
 
-    class DeviceGuard(_C._acc.DeviceGuard):
+    class DeviceGuard(private("_C._acc.DeviceGuard")):  # type: ignore[misc]
         def type_(self) -> Any:
             on_query()
-            return _C._autograd.DeviceType.PrivateUse1
+            return device_type
 
     _storage_fields()  # the last step that can fail comes before the first that cannot be undone
     # Torch reserves the lower-case spelling, lowers whichever it is given, and looks that up before its own devices.
     torch.utils.rename_privateuse1_backend("MPS")
-    _C._acc.register_python_privateuseone_hook(_DummyPrivateUse1Hook())
-    _C._acc.register_python_privateuseone_device_guard(DeviceGuard())
-
-
-def wrap_backward(wrapper: Callable[..., Any]) -> None:
-    wrapt.wrap_function_wrapper(torch.autograd, "_engine_run_backward", wrapper)
-
-
-_BINDINGS = {
-    "is_available": "_mps_is_available",
-    "is_macos_or_newer": "_mps_is_on_macos_or_newer",
-    "get_name": "_mps_get_name",
-    "get_core_count": "_mps_get_core_count",
-    "default_generator": "_mps_get_default_generator",
-    "synchronize": "_mps_deviceSynchronize",
-    "synchronize_accelerator": "_accelerator_synchronizeDevice",
-    "accelerator_has_allocator": "_accelerator_isAllocatorInitialized",
-    "empty_cache": "_mps_emptyCache",
-    "set_memory_fraction": "_mps_setMemoryFraction",
-    "current_allocated_memory": "_mps_currentAllocatedMemory",
-    "driver_allocated_memory": "_mps_driverAllocatedMemory",
-    "recommended_max_memory": "_mps_recommendedMaxMemory",
-    "start_trace": "_mps_profilerStartTrace",
-    "stop_trace": "_mps_profilerStopTrace",
-    "acquire_event": "_mps_acquireEvent",
-    "release_event": "_mps_releaseEvent",
-    "record_event": "_mps_recordEvent",
-    "wait_for_event": "_mps_waitForEvent",
-    "synchronize_event": "_mps_synchronizeEvent",
-    "query_event": "_mps_queryEvent",
-    "elapsed_time": "_mps_elapsedTimeOfEvents",
-}
-
-
-def bind_mps(**functions: Callable[..., Any]) -> None:
-    """Supply the C functions behind `torch.mps` and `torch.backends.mps`, so that early imports of those work too."""
-    for name, function in functions.items():
-        setattr(_C, _BINDINGS[name], function)
-    _C._has_mps = True
-    for cached in vars(torch.backends.mps).values():
-        if hasattr(cached, "cache_clear"):
-            cached.cache_clear()
+    register_hooks(hooks)
+    register_guard(DeviceGuard())

@@ -1,16 +1,85 @@
 """A pure-Python device that unchanged Mac code takes for `mps`. See docs/testing-on-linux.md."""
 
+from __future__ import annotations
+
+import os
+import threading
+
+from torch.backends.mps import is_available
+from torch.library import Library
+
+from dispatchguard import backend
+from dispatchguard._torch import simulator as private
+from dispatchguard.errors import GuardError
+from dispatchguard.simulator import autocast, kernels, python_api, releases, workarounds
 from dispatchguard.simulator.counters import allocated_bytes, break_op, copied_bytes, jobs
-from dispatchguard.simulator.installation import install, install_if_needed, is_installed
 from dispatchguard.simulator.limits import SimulatedAbort
+from dispatchguard.simulator.mac import VARIABLE, Mac, describe_mac
 
 __all__ = [
     "SimulatedAbort",
     "allocated_bytes",
     "break_op",
     "copied_bytes",
+    "export",
     "install",
     "install_if_needed",
     "is_installed",
     "jobs",
 ]
+
+_lock = threading.Lock()
+_mac: Mac | None = None
+_libraries: list[Library] = []  # a library's kernels go when it is collected
+
+
+def is_installed() -> bool:
+    """Whether `mps` is the simulated device in this process."""
+    return _mac is not None
+
+
+def export() -> None:
+    """Has child processes simulate the Mac that this one does, if it does."""
+    if _mac is not None:
+        os.environ[VARIABLE] = str(_mac)
+
+
+def install_if_needed(
+    worst_case: bool | None = None, *, torch: str | None = None, macos: str | None = None, chip: str | None = None
+) -> bool:
+    """Make sure that there is an `mps` device, real if possible. Returns whether it is the simulated one."""
+    if is_installed() or not is_available():
+        install(worst_case, torch=torch, macos=macos, chip=chip)
+    return is_installed()
+
+
+def install(
+    worst_case: bool | None = None, *, torch: str | None = None, macos: str | None = None, chip: str | None = None
+) -> None:
+    """Make `mps` a working, simulated device for the rest of the process: torch cannot give a backend back.
+
+    It does what a Mac with the `torch` release does, or with `worst_case` aborts wherever Metal might. An option left
+    out comes from DISPATCHGUARD_SIMULATE. A further call does nothing, unless it asks for another Mac: that raises.
+    """
+    global _mac
+    options = {"worst_case": worst_case, "torch": torch, "macos": macos, "chip": chip}
+    options = {name: value for name, value in options.items() if value is not None}
+    with _lock:
+        mac = describe_mac(options, _mac)
+        if _mac is not None:
+            if mac != _mac:
+                raise GuardError(f"The simulator is already installed as {_mac}, so it cannot become {mac}.")
+            return
+        if private.has_real_mps():
+            raise GuardError("This process already has an mps device, so the simulator cannot take that name.")
+        if owner := private.custom_backend_name():
+            raise GuardError(f"The MPS simulator needs torch's one slot for a custom device, but {owner!r} has it.")
+        release = releases.nearest(mac.torch)
+        private.claim_custom_backend(on_query=workarounds.set_aside_pending_error)
+        aten, everything = Library("aten", "IMPL"), Library("_", "IMPL")
+        _libraries.extend((aten, everything))
+        kernels.register(aten, everything, mac, release)
+        autocast.register(aten, everything)
+        python_api.patch(mac)
+        _mac = mac
+        backend.replace(backend.Backend("mps", kernels.KEY))

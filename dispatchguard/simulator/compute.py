@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from dispatchguard._torch import simulator as private
-from dispatchguard.simulator import counters, generator, limits, memory
+from dispatchguard.simulator import counters, generator, limits, memory, refusals
+from dispatchguard.simulator.mac import Mac
+from dispatchguard.simulator.releases import Release
 
 _MAY_BE_ON_HOST = frozenset({"input_lengths", "target_lengths"})
 # Placeholders that the CPU's forward kernels leave empty and autograd hands to the backward ones.
@@ -40,7 +42,7 @@ class HostViews:
                 return tensor
         limits.check_storable(result.dtype)
         for tensor, host in self.pairs:
-            if host.untyped_storage() is result.untyped_storage():
+            if host.layout is result.layout is torch.strided and host.untyped_storage() is result.untyped_storage():
                 return private.tensor_over(tensor.untyped_storage(), result)
         return memory.adopt(result)
 
@@ -48,7 +50,7 @@ class HostViews:
 class Job:
     """The device kernel of one overload. `compute` takes CPU tensors, and is the op itself unless given."""
 
-    def __init__(self, op: private.Op, compute: Callable[..., Any] | None = None) -> None:
+    def __init__(self, op: private.Op, mac: Mac, release: Release, compute: Callable[..., Any] | None = None) -> None:
         schema = private.schema(op)
         self.name: str = schema.name.partition("::")[2]
         self.compute = compute or op
@@ -59,7 +61,10 @@ class Job:
         self.tensors = {name for name in self.names if "Tensor" in types[name]}
         self.on_host = _MAY_BE_ON_HOST | {name for name in self.names if types[name] == "List[Optional[Tensor]]"}
         self.takes_numbers = private.takes_numbers_as_tensors(self.name)
-        self.survives_empty = limits.survives_empty(self.name, torch.Tag.pointwise in op.tags)
+        pointwise = torch.Tag.pointwise in op.tags
+        self.check_shape = limits.shape_check(self.name, pointwise, mac.worst_case)
+        self.check_call = None if mac.worst_case else refusals.checker(self.name, mac, release)
+        self.survives_empty = not mac.worst_case or limits.survives_empty(self.name, pointwise)
         # Only running the job can show that such a result is empty.
         self.result_may_be_empty = self.survives_empty or torch.Tag.dynamic_output_shape in op.tags
         self.borrows_stream = torch.Tag.nondeterministic_seeded in op.tags and "generator" not in self.names
@@ -109,7 +114,7 @@ class Job:
                 f"mps:0 and {tensor.device}!"
             )
         limits.check_computable(tensor.dtype)
-        limits.check_shape(self.name, tensor.shape)
+        self.check_shape(tensor.shape)
         if not self.survives_empty and tensor.numel() == 0 and name in self.never_empty:
             raise limits.abort(f"{name!r} is an empty operand", self.name)
         return loan.lend(tensor)
@@ -123,7 +128,9 @@ class Job:
 
     def _admit(self, arguments: dict[str, Any], loan: HostViews) -> str | None:
         if self.result_sizes:
-            limits.check_shape(self.name, self.result_sizes(arguments))
+            self.check_shape(self.result_sizes(arguments))
+        if self.check_call:
+            self.check_call(arguments)
         fault = counters.planted_fault(self.name, (host for _, host in loan.pairs))
         if fault == "abort":
             raise limits.abort("a kernel broken by break_op", self.name)
@@ -137,7 +144,7 @@ class Job:
     def _inspect(self, results: list[Any] | tuple[Any, ...], fault: str | None) -> None:
         for position, result in enumerate(results):
             if isinstance(result, torch.Tensor):
-                limits.check_shape(self.name, result.shape)
+                self.check_shape(result.shape)
                 # Later results are often placeholders, which the CPU leaves empty.
                 if position == 0 and not self.result_may_be_empty and result.numel() == 0:
                     raise limits.abort("an empty result", self.name)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from dispatchguard._torch import simulator as private
 from dispatchguard._torch.dispatch import never_compiled
-from dispatchguard.simulator import mps_only_ops, storage_ops, workarounds
+from dispatchguard.simulator import fallback, mps_only_ops, releases, storage_ops, workarounds
 from dispatchguard.simulator.compute import Job
+from dispatchguard.simulator.mac import Mac
+from dispatchguard.simulator.releases import Release
 
 KEY = "PrivateUse1"
 
@@ -19,12 +21,22 @@ KEY = "PrivateUse1"
 _EXTRA_JOBS = ("convolution", "convolution_backward")
 # A Mac calls its kernel only when no gradient is needed. Here it would always be called, and it has no backward.
 _LEFT_COMPOSITE = ("_fused_rms_norm",)
+# Every device shares the sparse kernels of these, which reach the indices and values through dense ops.
+_SPARSE_STORAGE_OPS = frozenset(
+    "_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors empty empty_like zeros zero_ clone copy_ "
+    "copy_sparse_to_sparse_ sparse_resize_ sparse_resize_and_clear_ sparse_dim dense_dim _nnz is_coalesced "
+    "_coalesced_".split()
+)
 
 
-def register(aten: torch.library.Library, everything: torch.library.Library, mps_ops: list[str]) -> None:
+def register(aten: torch.library.Library, everything: torch.library.Library, mac: Mac, release: Release) -> None:
+    mps_ops = releases.ops_with_mps_kernels(mac.torch, release)
     for name in dict.fromkeys([*mps_ops, *_EXTRA_JOBS, *storage_ops.KERNELS]):
         if name not in _LEFT_COMPOSITE:
-            aten.impl(name, _kernel(name), KEY)
+            aten.impl(name, _kernel(functools.partial(_body, name, mac, release)), KEY)
+    for name, needed in fallback.ALWAYS_ON_CPU.items():
+        if needed not in mps_ops and not mac.worst_case:
+            aten.impl(name, functools.partial(fallback.run_on_cpu, private.find_op(name)), KEY)
     for name, decomposition in workarounds.DECOMPOSITIONS.items():
         aten.impl(name, decomposition, KEY)
         aten.impl(name, decomposition, f"Autograd{KEY}")
@@ -33,14 +45,20 @@ def register(aten: torch.library.Library, everything: torch.library.Library, mps
         kernel = workarounds.with_float32_tolerances(packet)
         for overload in ("atol_rtol_tensor", "atol_rtol_float"):
             aten.impl(f"{packet}.{overload}", kernel, f"Autograd{KEY}", with_keyset=True)
+    if not mac.worst_case:
+        aten.impl("_batch_norm_impl_index", workarounds.with_float32_statistics(), f"Autograd{KEY}", with_keyset=True)
     aten.impl("_to_copy", never_compiled(workarounds.blocking_to_copy), KEY)
     # Else `module.to("mps")` makes new parameters, which an earlier optimizer or hook knows nothing of.
-    for key in (KEY, f"Autograd{KEY}"):
+    for key in (KEY, f"Sparse{KEY}", f"Autograd{KEY}"):
         aten.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
-    everything.fallback(_refuse, KEY)
+    everything.fallback(fallback.for_missing_kernels(mac.worst_case), KEY)
+    for name, keys in releases.installed_keys().items():
+        if "SparseMPS" in keys:
+            aten.impl(name, _kernel(functools.partial(_sparse_body, name, mac, release)), f"Sparse{KEY}")
+    everything.fallback(fallback.refuse_sparse, f"Sparse{KEY}")
 
 
-def _kernel(name: str) -> Callable[..., Any]:
+def _kernel(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
     body: Callable[..., Any] | None = None  # built at the first call: a program uses few of the ops
 
     @never_compiled  # after a graph break, Dynamo would trace the simulator itself
@@ -48,25 +66,27 @@ def _kernel(name: str) -> Callable[..., Any]:
         nonlocal body
         with private.below_dispatch_modes(), private.no_torch_function():
             if body is None:
-                body = _body(name)
+                body = build()
             return body(*args, **kwargs)
 
     return kernel
 
 
-def _body(name: str) -> Callable[..., Any]:
+def _body(name: str, mac: Mac, release: Release) -> Callable[..., Any]:
     if name in storage_ops.KERNELS:
         return storage_ops.KERNELS[name]
     op = private.find_op(name)
     if op.is_view:  # the CPU's kernel touches metadata only
         return functools.partial(private.call_cpu_kernel, op)
-    return Job(op, mps_only_ops.COMPUTE.get(name))
+    return Job(op, mac, release, mps_only_ops.COMPUTE.get(name))
+
+
+def _sparse_body(name: str, mac: Mac, release: Release) -> Callable[..., Any]:
+    op = private.find_op(name)
+    if op.is_view or name.partition(".")[0] in _SPARSE_STORAGE_OPS:
+        return functools.partial(private.call_sparse_cpu_kernel, op)
+    return Job(op, mac, release)
 
 
 def _can_share_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    return all(side.layout is torch.strided and side.device.type in ("cpu", "mps") for side in (tensor, other))
-
-
-@never_compiled
-def _refuse(op: private.Op, *args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(f"The operator '{op.name()}' is not currently implemented for the MPS device.")
+    return tensor.layout is other.layout and all(side.device.type in ("cpu", "mps") for side in (tensor, other))

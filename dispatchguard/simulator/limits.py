@@ -1,9 +1,10 @@
-"""What a Mac refuses, and what could make Metal abort."""
+"""The dtypes and shapes that no job can have, and the jobs on which Metal could abort."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,11 +39,28 @@ def check_computable(dtype: torch.dtype) -> None:
         raise TypeError(f"Trying to convert {name} to the MPS backend but it does not have support for that dtype.")
 
 
-def check_shape(op: str, shape: Sequence[float]) -> None:
+def check_worst_case_shape(op: str, shape: Sequence[float]) -> None:
     if len(shape) > MAX_RANK:
         raise abort(f"rank {len(shape)} is above {MAX_RANK}", op)
     if shape and max(shape) > INT_MAX:
         raise abort(f"a dimension of {max(shape)} is above INT_MAX", op)
+
+
+def check_rank(op: str, shape: Sequence[float]) -> None:
+    if len(shape) > MAX_RANK:
+        raise RuntimeError(f"MPS supports tensors with dimensions <= {MAX_RANK}, but got {len(shape)}.")
+
+
+def check_shape(op: str, shape: Sequence[float]) -> None:
+    check_rank(op, shape)
+    if shape and max(shape) > INT_MAX:
+        raise RuntimeError("MPSGraph does not support tensor dims larger than INT_MAX")
+
+
+def shape_check(op: str, pointwise: bool, worst_case: bool) -> Callable[[Sequence[float]], None]:
+    """Metal's elementwise launchers and `fill_` split a large tensor themselves."""
+    splits = pointwise or op in ("fill_", "zero_")
+    return partial(check_worst_case_shape if worst_case else check_rank if splits else check_shape, op)
 
 
 def survives_empty(op: str, pointwise: bool) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -69,16 +70,40 @@ def resize(storage: torch.UntypedStorage, nbytes: int) -> None:
 
 def lend(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same bytes."""
+    if tensor.is_sparse:
+        return _with_parts(tensor, lend)
     return private.tensor_over(to_host(tensor.untyped_storage()), tensor)
 
 
 def adopt(host: torch.Tensor) -> torch.Tensor:
     """A device tensor that takes over the bytes of a new CPU tensor."""
+    if host.is_sparse:
+        return _with_parts(host, adopt)
+    if host.layout is not torch.strided:
+        raise NotImplementedError("Could not run this op with arguments from the 'SparseCsrMPS' backend.")
     return private.tensor_over(to_device(host.untyped_storage()), host)
+
+
+def _with_parts(sparse: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    indices, values = private.sparse_parts(sparse)
+    return private.sparse_over(move(indices), move(values), like=sparse)
+
+
+def _settle_sparse(tensor: torch.Tensor, host: torch.Tensor) -> None:
+    def layout(side: torch.Tensor) -> list[object]:
+        parts = private.sparse_parts(side)
+        return [side.shape, side.is_coalesced(), *((part.data_ptr(), part.shape) for part in parts)]
+
+    for part in private.sparse_parts(tensor):
+        follow(part.untyped_storage())
+    if layout(host) != layout(tensor):  # the kernel put other indices or values in, as `add_` does
+        tensor.copy_(adopt(host))
 
 
 def settle(tensor: torch.Tensor, host: torch.Tensor) -> None:
     """Give a device tensor the shape that a CPU kernel gave to its lent twin."""
+    if tensor.is_sparse:
+        return _settle_sparse(tensor, host)
     storage = tensor.untyped_storage()
     follow(storage)
     if (host.shape, host.stride(), host.storage_offset()) != (tensor.shape, tensor.stride(), tensor.storage_offset()):

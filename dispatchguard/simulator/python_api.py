@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -10,39 +12,37 @@ import torch
 import wrapt
 
 from dispatchguard._torch import simulator as private
-from dispatchguard.simulator import counters, events, generator, memory
+from dispatchguard.simulator import counters, generator, memory, workarounds
+from dispatchguard.simulator.mac import Mac
 
-_MACOS = (15, 0)
 _MEMORY = 16 << 30
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 
 
-def patch() -> None:
-    _bind_device_functions()
-    # Torch expects these of a custom device's module.
-    vars(torch.mps).update(
-        get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
-        manual_seed_all=torch.mps.manual_seed,
-    )
-    if hasattr(torch.mps, "current_stream"):  # from torch 2.16, events ask for it
-        vars(torch.mps).update(current_stream=lambda: SimpleNamespace(stream_id=0, synchronize=torch.mps.synchronize))
-    torch.Tensor.is_mps = property(_is_mps)  # type: ignore[assignment]
-    _divert("Generator", generator.new_generator, default_device="cpu")
-    _divert("Event", events.Event, default_device="mps")
-    wrapt.wrap_function_wrapper(torch.UntypedStorage, "resize_", _resize_storage)
-    torch.UntypedStorage.__new__ = staticmethod(wrapt.FunctionWrapper(torch.UntypedStorage.__new__, _new_storage))  # type: ignore[method-assign]
-
-
-def _bind_device_functions() -> None:
+def patch(mac: Mac) -> None:
     def nothing(*_: object) -> None:
         """Jobs finish before their calls return, and no memory is cached."""
 
-    private.bind_mps(
+    def wrapper(name: str, around: Callable[..., Any]) -> Any:
+        return wrapt.FunctionWrapper(private.original(name), around)
+
+    if hasattr(torch.mps, "current_stream"):
+        private.patch(current_stream=lambda: SimpleNamespace(stream_id=0, synchronize=nothing))
+    private.patch(
+        is_mps=property(_is_mps),
+        Generator=_diverting(torch.Generator, generator.new_generator, default_device="cpu"),
+        Event=_diverting(torch.Event, Event, default_device="mps"),
+        new_storage=staticmethod(wrapper("new_storage", _new_storage)),
+        resize_storage=wrapper("resize_storage", _resize_storage),
+        run_backward=wrapper("run_backward", workarounds.run_backward),
+        amp_dtypes=lambda: [torch.bfloat16, torch.float16],
+        manual_seed_all=torch.mps.manual_seed,
+        is_built=True,
         is_available=lambda: True,
-        is_macos_or_newer=lambda major, minor: (major, minor) <= _MACOS,
-        get_name=lambda: "Apple M2 (simulated)",
+        is_macos_or_newer=lambda major, minor: (major, minor) <= mac.macos,
+        get_name=lambda: f"Apple {mac.chip} (simulated)",
         get_core_count=lambda: 8,
         default_generator=lambda: generator.DEFAULT,
         synchronize=nothing,
@@ -55,14 +55,55 @@ def _bind_device_functions() -> None:
         recommended_max_memory=lambda: _MEMORY,
         start_trace=nothing,
         stop_trace=nothing,
-        acquire_event=events.acquire,
-        release_event=events.BY_NUMBER.pop,
-        record_event=lambda number, *stream: events.BY_NUMBER[number].record(),
+        acquire_event=_acquire_event,
+        release_event=_events.pop,
+        record_event=lambda number, *stream: _events[number].record(),
         wait_for_event=nothing,
         synchronize_event=nothing,
         query_event=lambda number: True,
-        elapsed_time=lambda start, end: events.BY_NUMBER[start].elapsed_time(events.BY_NUMBER[end]),
+        elapsed_time=lambda start, end: _events[start].elapsed_time(_events[end]),
     )
+
+
+class Event(torch.Event):
+    """A CPU event that reports `mps`. A job is over when its call returns, so an event is a timestamp."""
+
+    recorded_at: float | None = None
+
+    def __new__(cls, *args: object, **options: object) -> Event:
+        return super().__new__(cls, "cpu")
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return memory.device()
+
+    def record(self, stream: object = None) -> None:
+        self.recorded_at = time.perf_counter()
+
+    def wait(self, stream: object = None) -> None:
+        """No job is ever pending."""
+
+    def synchronize(self) -> None:
+        """No job is ever pending."""
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, other: Event) -> float:  # type: ignore[override]
+        if self.recorded_at is None or other.recorded_at is None:
+            raise RuntimeError("Both events must be recorded before calculating elapsed time.")
+        return 1000 * (other.recorded_at - self.recorded_at)
+
+
+# `torch.mps.Event` refers to its event by a positive number.
+_events: dict[int, Event] = {}
+_numbers = itertools.count(1)
+
+
+def _acquire_event(enable_timing: bool) -> int:
+    number = next(_numbers)
+    _events[number] = Event()
+    return number
 
 
 def _is_mps(tensor: torch.Tensor) -> bool:
@@ -73,12 +114,11 @@ def _names_device(device: Any) -> bool:
     return device is not None and torch.device(device).type == "mps"
 
 
-def _divert(name: str, make: Callable[[], object], default_device: str) -> None:
-    """Make `torch.<name>("mps")` call `make`.
+def _diverting(original: Any, make: Callable[[], object], default_device: str) -> type:
+    """A class for which `original("mps")` calls `make`.
 
     The class is immutable and Dynamo fails on a proxy for it, so a subclass takes its place.
     """
-    original = getattr(torch, name)
 
     class Diverting(type(original)):  # type: ignore[misc]
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -93,8 +133,8 @@ def _divert(name: str, make: Callable[[], object], default_device: str) -> None:
         def __subclasscheck__(cls, other: type) -> bool:
             return issubclass(other, original) if cls is replacement else super().__subclasscheck__(other)
 
-    replacement: Any = Diverting(name, (original,), {"__module__": "torch", "__doc__": original.__doc__})
-    setattr(torch, name, replacement)
+    replacement: Any = Diverting(original.__name__, (original,), {"__module__": "torch", "__doc__": original.__doc__})
+    return replacement
 
 
 def _new_storage(wrapped: Callable[..., Any], _: object, args: _Args, kwargs: _Kwargs) -> Any:

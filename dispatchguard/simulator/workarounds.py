@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dispatchguard._torch import simulator as private
+from dispatchguard._torch.dispatch import never_compiled
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -58,6 +59,22 @@ def with_float32_tolerances(packet: str) -> Callable[..., Tensor]:
     return kernel
 
 
+def with_float32_statistics() -> Callable[..., Any]:
+    """An autograd kernel for `_batch_norm_impl_index`, whose statistics of no input are float64 except on a GPU."""
+    original = torch.library.get_kernel(private.find_op("_batch_norm_impl_index"), "AutogradPrivateUse1")
+
+    @never_compiled
+    def kernel(keys: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+        if x.numel():
+            return original.call_boxed(keys, x, weight, bias, *rest)
+        result = x.clone() if weight is None else x * weight[0]
+        mean, inverse_deviation = x.new_empty((2, *x.shape[1:2]), dtype=torch.float32)
+        reserve = x.new_empty(0, dtype=torch.uint8)
+        return result if bias is None else result + bias[0], mean, inverse_deviation, reserve, 0
+
+    return kernel
+
+
 def blocking_to_copy(tensor: Tensor, **options: Any) -> Tensor:
     """A non-blocking copy to the host asks for pinned memory, which a device written in Python cannot give."""
     return private.call_cpu_kernel(private.find_op("_to_copy"), tensor, **options | {"non_blocking": False})
@@ -79,16 +96,13 @@ def set_aside_pending_error() -> None:
         _set_aside.append(error)
 
 
-def patch() -> None:
-    def run(wrapped: Callable[..., Any], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            # Autograd has no thread for a device that came after its first pass. And one that still wants the GIL
-            # when the interpreter ends aborts the process.
-            with torch.autograd.set_multithreading_enabled(False):
-                return wrapped(*args, **kwargs)
-        except SystemError:  # the engine failed, and found no exception to show for it
-            if not _set_aside:
-                raise
-        raise _set_aside.pop()
-
-    private.wrap_backward(run)
+def run_backward(wrapped: Callable[..., Any], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        # Autograd has no thread for a device that came after its first pass. And one that still wants the GIL when
+        # the interpreter ends aborts the process.
+        with torch.autograd.set_multithreading_enabled(False):
+            return wrapped(*args, **kwargs)
+    except SystemError:  # the engine failed, and found no exception to show for it
+        if not _set_aside:
+            raise
+    raise _set_aside.pop()

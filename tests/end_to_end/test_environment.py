@@ -52,7 +52,9 @@ def test_arguments_win_over_the_environment(device, monkeypatch, rule_file):
 @pytest.mark.parametrize("value", ["", "0"])
 def test_off_imports_none_of_the_engine(value):
     child = run_python(
-        "import sys, torch; print(*(m for m in sys.modules if 'dispatchguard' in m))", DISPATCHGUARD=value
+        "import sys, torch; print(*(m for m in sys.modules if 'dispatchguard' in m))",
+        DISPATCHGUARD=value,
+        DISPATCHGUARD_SIMULATE=value,
     )
     assert set(child.stdout.split()) <= {f"dispatchguard{m}" for m in ("", ".autoload", ".settings", ".errors")}
     assert child.returncode == 0, child.stderr

@@ -1,4 +1,4 @@
-"""What the simulated device refuses, counts and stores. Run by tests/test_simulator.py."""
+"""What the simulated device refuses, counts and stores. Run by test_simulator.py."""
 
 import gc
 
@@ -9,9 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dispatchguard import simulator
 from dispatchguard._torch import simulator as private
-from dispatchguard.simulator import SimulatedAbort, op_list
-
-simulator.install()
+from dispatchguard.simulator import SimulatedAbort, releases
+from dispatchguard.simulator.mac import INSTALLED_TORCH
 
 HUGE = 2**31 + 5
 
@@ -21,12 +20,12 @@ def ones(*shape, dtype=None):
 
 
 def test_kernels_are_those_that_torch_lists_for_mps():
-    entries = yaml.load(op_list.NATIVE_FUNCTIONS.read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    entries = yaml.load(releases.NATIVE_FUNCTIONS.read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     entries = {entry["func"].partition("(")[0]: entry for entry in entries}
     listed = {name for name, e in entries.items() if any("MPS" in keys.split(", ") for keys in e.get("dispatch", ()))}
     listed |= set(private.aten_ops_registered_for("MPS"))
     listed |= {name for name, entry in entries.items() if entry.get("structured_delegate") in listed}
-    assert set(op_list.ops_with_mps_kernels()) == listed
+    assert set(releases.ops_with_mps_kernels(INSTALLED_TORCH, releases.nearest(INSTALLED_TORCH))) == listed
     assert listed - set(private.aten_ops_registered_for("PrivateUse1")) <= {"_fused_rms_norm"}
 
 

@@ -1,4 +1,4 @@
-"""Code written for a Mac runs unchanged and gives the CPU's answers. Run by tests/test_simulator.py."""
+"""Code written for a Mac runs unchanged and gives the CPU's answers. Run by test_simulator.py."""
 
 import copy
 import io
@@ -10,10 +10,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from dispatchguard import simulator
 from dispatchguard.backend import BACKENDS
-
-simulator.install()
 
 
 def test_torch_reports_the_device():
@@ -21,6 +18,7 @@ def test_torch_reports_the_device():
     assert torch.backends.mps.is_macos_or_newer(14, 0) and not torch.backends.mps.is_macos_or_newer(99, 0)
     assert "simulated" in torch.backends.mps.get_name()
     assert torch.accelerator.current_accelerator().type == "mps"
+    assert not hasattr(torch.mps, "_initialized")  # so torch.utils.checkpoint forgets the random state, as on a Mac
     assert BACKENDS["mps"].dispatch_key == "PrivateUse1"
 
 

@@ -1,0 +1,141 @@
+"""The jobs that a Mac refuses although it has a kernel for the op: recorded dtype gaps, and reported cases."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from dispatchguard.simulator.limits import SimulatedAbort
+from dispatchguard.simulator.mac import Mac, Version
+from dispatchguard.simulator.releases import Release
+
+Arguments = dict[str, Any]
+
+_NEVER = (1 << 30, 0)
+_EMPTY = "[srcBuf length] > 0 INTERNAL ASSERT FAILED. Placeholder tensor is empty!"
+
+
+class Refusal(NamedTuple):
+    ops: str
+    applies: Callable[[Arguments], bool]
+    message: str
+    error: type[Exception] = RuntimeError
+    fixed_in_torch: Version = _NEVER
+    fixed_in_macos: Version = _NEVER
+
+    def holds_on(self, mac: Mac) -> bool:
+        return mac.torch < self.fixed_in_torch and mac.macos < self.fixed_in_macos
+
+
+def _empty(*names: str) -> Callable[[Arguments], bool]:
+    return lambda a: any(a[name].numel() == 0 for name in names)
+
+
+def _pools_unevenly(a: Arguments) -> bool:
+    sizes = list(zip(a["self"].shape[-2:], a["output_size"], strict=False))
+    return not any(all(pair[1 - side] and pair[side] % pair[1 - side] == 0 for pair in sizes) for side in (0, 1))
+
+
+def _convolves_widely(a: Arguments) -> bool:
+    """Despite its message, `_mps_convolution` tests every dimension of its result."""
+    x, weight = a["input"], a["weight"]
+    if a["transposed"] or x.dim() != weight.dim() or x.numel() == 0 or not all(a["stride"]):
+        return False
+    windows = zip(x.shape[2:], weight.shape[2:], a["padding"] * 3, a["dilation"] * 3, a["stride"] * 3, strict=False)
+    sizes = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, pad, gap, step in windows]
+    return max(len(x), len(weight), *sizes) > 65536
+
+
+# The messages, and the releases that have them, are those of the macOS wheels.
+REPORTED = (
+    # https://github.com/kornia/kornia/pull/4354, https://github.com/pytorch/pytorch/issues/175683
+    Refusal("grid_sampler_2d", _empty("input", "grid"), _EMPTY, fixed_in_torch=(2, 14)),
+    # https://github.com/pytorch/pytorch/issues/187399, https://github.com/pytorch/pytorch/pull/188808
+    Refusal("baddbmm", _empty("batch1", "batch2"), _EMPTY, fixed_in_torch=(2, 14)),
+    # https://github.com/pytorch/pytorch/issues/186972
+    Refusal("index_add", lambda a: a["source"].numel() == 0 < a["index"].numel(), _EMPTY, fixed_in_torch=(2, 13)),
+    # https://github.com/pytorch/pytorch/issues/190050, on 2.13 and a nightly of 2.14
+    Refusal(
+        "linear",
+        lambda a: a["input"].shape[-1:] == (0,) and 0 not in (*a["input"].shape[:-1], *a["weight"].shape[:-1]),
+        "Metal would abort the process here: no input features in aten::linear",
+        SimulatedAbort,
+        fixed_in_torch=(2, 15),
+    ),
+    Refusal(
+        "_adaptive_avg_pool2d adaptive_avg_pool2d",
+        _pools_unevenly,
+        "Adaptive pool MPS: input sizes must be divisible by output sizes. "
+        "Non-divisible input sizes are not implemented on MPS device yet.",
+        fixed_in_torch=(2, 16),
+    ),
+    Refusal(
+        "grid_sampler_2d",
+        lambda a: a["interpolation_mode"] == 2,
+        "MPS: Unsupported Bicubic interpolation",
+        fixed_in_torch=(2, 11),
+    ),
+    Refusal(
+        "grid_sampler_2d",
+        lambda a: a["padding_mode"] == 1,
+        "MPS: Unsupported Border padding mode",
+        fixed_in_torch=(2, 11),
+    ),
+    Refusal(
+        "convolution",
+        _convolves_widely,
+        "Output channels > 65536 not supported at the MPS device. ",
+        NotImplementedError,
+        fixed_in_macos=(15, 1),
+    ),
+)
+
+
+def functional(op: str) -> str:
+    return op if op.endswith("__") else op.removesuffix("_")
+
+
+def reported_for(op: str) -> list[Refusal]:
+    return [refusal for refusal in REPORTED if op in refusal.ops.split()]
+
+
+def forms_of(op: str, a: Arguments) -> tuple[str, ...]:
+    """The names under which a job's gaps are listed: "div", and "div:floor" where an argument picks the kernel.
+
+    "addmm:complex" is a call with a complex scalar.
+    """
+    if op == "convolution":
+        return op, f"{op}:{'transposed' * a['transposed']}{a['input'].dim() - 2}d"
+    words = [value for value in a.values() if isinstance(value, str)] + ["complex"] * (complex in map(type, a.values()))
+    return (op, ":".join([op, *words])) if words else (op,)
+
+
+def dtype_of(a: Arguments) -> str:
+    """The dtype that a job computes in: its first operand's, unless another is of a higher kind."""
+    values = (value for name, value in a.items() if name != "condition")
+    items = (item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,)))
+    dtypes = (item.dtype for item in items if isinstance(item, torch.Tensor))
+    dtype = max(dtypes, key=lambda dtype: (dtype.is_complex, dtype.is_floating_point), default=a.get("dtype"))
+    return str(dtype).removeprefix("torch.")
+
+
+def checker(name: str, mac: Mac, release: Release) -> Callable[[Arguments], None]:
+    """A function that raises for the calls of `name`, such as "add" or "add_", which `mac` refuses."""
+    op = functional(name)
+    reported = [refusal for refusal in reported_for(op) if refusal.holds_on(mac)]
+    gaps = {(form, dtype) for form, dtype in release.gaps if form.partition(":")[0] == op}
+
+    def check(arguments: Arguments) -> None:
+        if gaps and any((form, dtype_of(arguments)) in gaps for form in forms_of(op, arguments)):
+            # The record has no messages. This is Metal's for a shader that was not compiled for the dtype.
+            raise RuntimeError(
+                f"Failed to create function state object for: {op}_{dtype_of(arguments)} "
+                "(simulated: PyTorch's own tests expect this op to fail in this dtype on a Mac)"
+            )
+        for refusal in reported:
+            if refusal.applies(arguments):
+                raise refusal.error(refusal.message)
+
+    return check
