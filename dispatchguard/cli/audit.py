@@ -5,9 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 import logging
-from typing import Any
 
-from dispatchguard.cli.options import add_rule_options
+from dispatchguard.cli.options import add_rule_options, add_target_options, target_facts
 
 UNSUPPORTED = 1
 
@@ -17,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, help="executorch-metal or executorch-vulkan")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     add_rule_options(parser)
+    add_target_options(parser, "the machine that will run the program")
     parser.epilog = "Exits with 0 if every node is supported, 1 if some node is not, and 2 on an error."
 
 
@@ -25,9 +25,9 @@ def main(arguments: argparse.Namespace) -> int:
     from dispatchguard.graphs.export.audit import audit
     from dispatchguard.graphs.export.targets import ExportTarget
 
-    options: dict[str, Any] = {"rules": arguments.rules or (), "ignore": arguments.ignore or ()}
-    ExportTarget(arguments.target, **options)  # a mistake here should not wait for gigabytes to load
+    # First, since a mistake here should not wait for gigabytes to load.
+    target = ExportTarget(arguments.target, arguments.rules or (), arguments.ignore or (), **target_facts(arguments))
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback for each format that it tries
-    report = audit(programs.load(arguments.program), target=arguments.target, **options)
+    report = audit(programs.load(arguments.program), target=target)
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     return UNSUPPORTED if report.events else 0

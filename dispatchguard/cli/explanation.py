@@ -26,8 +26,13 @@ _OUTCOMES = {
 }
 
 
-def explain(policy: Policy, name: str, tensor: str, values: dict[str, Any]) -> Iterator[str]:
-    """`tensor` describes each tensor argument that `values` leaves out, as in a rule's example."""
+def explain(
+    policy: Policy, name: str, tensor: str, values: dict[str, Any], missing: frozenset[str] | None = None
+) -> Iterator[str]:
+    """`tensor` describes each tensor argument that `values` leaves out, as in a rule's example.
+
+    `missing` names the aten overloads that have no kernel, if that is not for the installed torch to say.
+    """
     overloads = Catalogue().find(name)
     overloads = [op for op in overloads if not any(argument.is_out for argument in op.written)] or overloads
     fullest = max(overloads, key=lambda op: len(op.arguments))  # has the best hint for a misspelt name
@@ -36,7 +41,7 @@ def explain(policy: Policy, name: str, tensor: str, values: dict[str, Any]) -> I
         call = call_of(op, _defaults(op, tensor) | values)
         yield ""
         yield str(call)
-        yield from (f"  {line}" for line in _fate(policy, call))
+        yield from (f"  {line}" for line in _fate(policy, call, missing))
 
 
 def _defaults(op: Operator, tensor: str) -> dict[str, Any]:
@@ -50,8 +55,11 @@ def _defaults(op: Operator, tensor: str) -> dict[str, Any]:
     return values
 
 
-def _fate(policy: Policy, call: Call) -> Iterator[str]:
+def _fate(policy: Policy, call: Call, missing: frozenset[str] | None) -> Iterator[str]:
     plan = policy.plan(call.op)
+    if missing is not None and call.op.namespace == "aten" and plan.role in (Role.KERNEL, Role.MISSING):
+        is_missing = call.op.qualified_name.removeprefix("aten::") in missing
+        plan = plan._replace(role=Role.MISSING if is_missing else Role.KERNEL)
     verdict = None
     with suppress(ArithmeticError, AttributeError, LookupError, TypeError):  # a predicate met a guessed argument
         verdict = decide(policy, plan, call)

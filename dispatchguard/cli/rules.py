@@ -1,16 +1,17 @@
-"""List the rules that are active on this machine."""
+"""List the rules that are active on this machine, or on another."""
 
 from __future__ import annotations
 
 import argparse
 
-from dispatchguard.cli.options import add_device_option, add_rule_options, policy_from
+from dispatchguard.cli.options import add_device_option, add_rule_options, add_target_options, policy_from, target_facts
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="list those that do not apply here too")
     add_rule_options(parser)
     add_device_option(parser)
+    add_target_options(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -19,7 +20,7 @@ def main(arguments: argparse.Namespace) -> int:
     from dispatchguard.policy.target import backend_named, local_target
     from dispatchguard.report.tables import table_text
 
-    target = local_target(backend_named(arguments.device))
+    target = local_target(backend_named(arguments.device))._replace(**target_facts(arguments))
     policy = policy_from(arguments, target)
     listed = [("(built in)", EMPTY, "empty"), ("(built in)", MISSING, "cpu")]
     for loaded in policy.packs:

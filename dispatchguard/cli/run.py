@@ -14,7 +14,13 @@ from pathlib import Path
 
 import dispatchguard
 from dispatchguard import settings
-from dispatchguard.cli.options import add_device_option, add_rule_options, device_or_simulator
+from dispatchguard.cli.options import (
+    add_device_option,
+    add_rule_options,
+    add_target_options,
+    device_or_simulator,
+    target_facts,
+)
 from dispatchguard.errors import GuardError
 
 
@@ -22,9 +28,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (script.py | -m module) [arguments ...]"
     parser.add_argument("--simulate", action="store_true", help="use the simulator if there is no mps device")
     parser.add_argument("--strict", action="store_true", default=None, help="raise where the CPU would be used")
-    parser.add_argument("--verify", action="store_true", default=None, help="check the device's answers")
+    parser.add_argument("--verify", action=argparse.BooleanOptionalAction, help="check the device's answers, or do not")
+    parser.add_argument(
+        "--allow", action="append", metavar="NAME", help="an op or rule id to spare from --strict; repeatable"
+    )
     add_rule_options(parser)
     add_device_option(parser)
+    add_target_options(parser, "the Mac that --simulate stands in for")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
 
@@ -43,17 +53,32 @@ def main(arguments: argparse.Namespace) -> Callable[[], int]:
     if is_module and importlib.util.find_spec(command[0].partition(".")[0]) is None:
         raise GuardError(f"there is no module {command[0]}")
 
+    from dispatchguard.policy.target import backend_named
+
     if arguments.simulate:
-        device_or_simulator(arguments.device)
-    options = settings.resolve(arguments.rules, arguments.ignore, arguments.strict, arguments.verify)
+        _simulate(arguments)
+    elif facts := target_facts(arguments):
+        raise GuardError(f"--{next(iter(facts))} describes a simulated Mac: add --simulate")
+    given = {name: value for name in settings.Settings._fields if (value := getattr(arguments, name, None)) is not None}
+    options = settings.resolve(**given)
     guard = dispatchguard.enable(arguments.device, *options)
     if guard.engine() is None:
         print(f"dispatchguard: there is no {arguments.device} device to guard; try --simulate", file=sys.stderr)
-    elif arguments.device == "mps":
+    elif backend_named(arguments.device).name == "mps":
         settings.export(options)
     # At exit, when the program's other threads have ended too.
     atexit.register(_print_report, guard, os.getpid())
     return partial(_run, command, is_module)
+
+
+def _simulate(arguments: argparse.Namespace) -> None:
+    from dispatchguard import simulator
+
+    facts = target_facts(arguments)
+    device_or_simulator(arguments.device, **facts)
+    if facts and not simulator.is_installed():
+        raise GuardError(f"--{next(iter(facts))} describes a simulated Mac, and this machine's own device is in use")
+    simulator.export()
 
 
 def _print_report(guard: dispatchguard.Guard, pid: int) -> None:

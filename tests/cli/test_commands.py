@@ -1,8 +1,10 @@
 """`dispatchguard run`, `rules`, `explain` and `doctor`."""
 
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import run_command, run_python
 
 from dispatchguard.cli import main
@@ -47,6 +49,11 @@ def test_the_example_shows_all_three_guards():
         (["explain", "sum", "--dtype", "float17"], "did you mean"),
         (["explain", "sum", "--shape", "big"], "describes no tensor"),
         (["explain", "sum", "--arg=keepdin=true"], "did you mean 'keepdim'"),
+        (["rules", "--torch", "latest"], "'latest' is no version of torch"),
+        (["explain", "sum", "--macos", "sonoma"], "'sonoma' is no version of macos"),
+        (["rules", "--chip", "i7"], "'i7' is no Apple chip"),
+        (["rules", "--device", "cuda", "--chip", "M1"], "need the mps device"),
+        (["run", "--torch", "2.12", "-m", "json"], "add --simulate"),
         (["rules", "--device", "tpu"], "cannot guard device 'tpu'"),
     ],
 )
@@ -60,7 +67,7 @@ def test_help_does_not_import_torch():
     code = (
         "import sys\nfrom dispatchguard.cli import main\ntry: main(['--help'])\nfinally: print('torch' in sys.modules)"
     )
-    assert run_python(code).stdout.endswith("False\n")
+    assert run_python(code, DISPATCHGUARD_SIMULATE="").stdout.endswith("False\n")
 
 
 def test_rules_lists_what_is_active(device, capsys, rule_file):
@@ -91,6 +98,64 @@ def test_rules_lists_what_is_active(device, capsys, rule_file):
 def test_explain(device, capsys, arguments, expected):
     assert main(["explain", *arguments.split()]) == 0
     assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "option", "inside", "outside"),
+    [
+        ('torch = "<2.11"', "--torch", "v2.10.0", "2.11"),
+        ('macos = "<15"', "--macos", " 14.4", "26"),
+        ('chips = ["M1"]', "--chip", "apple m1 max", "M3"),
+    ],
+)
+def test_commands_answer_for_another_machine(device, capsys, rule_file, tmp_path, line, option, inside, outside):
+    class Sine(torch.nn.Module):
+        def forward(self, x):
+            return x.sin()
+
+    program = tmp_path / "sine.pt2"
+    torch.export.save(torch.export.export(Sine(), (torch.ones(2),)), program)
+    rules = ["--rules", str(rule_file('ops = ["sin"]', 'action = "cpu"', line))]
+    for command in (["rules"], ["explain", "sin"], ["audit", str(program), "--target", "executorch-metal"]):
+        for value in (inside, outside):
+            assert main([*command, *rules, option, value]) in (0, 1)
+            assert ("test-rule" in capsys.readouterr().out) == (value == inside), (command, value)
+
+
+@pytest.mark.parametrize(
+    ("op", "release", "expected"),
+    [
+        ("linalg_qr", "2.10", "[missing-kernel]"),
+        ("linalg_qr", "2.13", "runs on the device"),
+        ("_linalg_svd", "2.13", "[missing-kernel]"),
+        ("_linalg_svd", "2.14.1", "runs on the device"),
+        ("linalg_qr", "2.4", "Which kernels torch 2.4 lacks is not known"),
+    ],
+)
+def test_explain_knows_the_missing_kernels_of_other_releases(device, capsys, op, release, expected):
+    assert main(["explain", op, "--torch", release]) == 0
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has the real device")
+def test_run_hands_the_simulator_and_the_guard_to_child_processes(tmp_path):
+    (tmp_path / "parent.py").write_text("import subprocess, sys\nsubprocess.run([sys.executable, 'child.py'])")
+    (tmp_path / "child.py").write_text(
+        "import torch\nprint(torch.backends.mps.get_name(), torch.ones(1, device='mps').double().item())"
+    )
+    options = ["--simulate", "--device", "mps:0", "--chip", "m1"]
+    child = run_command("run", *options, "parent.py", cwd=tmp_path, STANDIN_MPS="")
+    assert child.stdout == "Apple M1 (simulated) 1.0\n", child.stderr
+
+
+def test_run_allows_what_it_is_told_to(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import torch\nx = torch.ones(1, device='mps')\ntorch.special.log_ndtr(x)\n"
+        "print('allowed')\ntorch.special.ndtri(x)"
+    )
+    options = ["--simulate", "--strict", "--no-verify", "--allow", "special_log_ndtr"]
+    child = run_command("run", *options, tmp_path / "program.py")
+    assert (child.returncode, child.stdout, "GuardError" in child.stderr) == (1, "allowed\n", True), child.stderr
 
 
 def test_doctor():

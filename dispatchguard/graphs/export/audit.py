@@ -33,7 +33,7 @@ def audit(
     args: tuple[Any, ...] | None = None,
     kwargs: dict[str, Any] | None = None,
     *,
-    target: str,
+    target: str | ExportTarget,
     dynamic_shapes: Any = None,
     rules: Rules = (),
     ignore: Ids = (),
@@ -43,7 +43,7 @@ def audit(
     A module is exported first, with `args`, `kwargs` and `dynamic_shapes` as for `torch.export.export`.
     `rules` and `ignore` are as for `guard()`.
     """
-    probe_run = _Auditor(ExportTarget(target, rules, ignore))
+    probe_run = _Auditor(target if isinstance(target, ExportTarget) else ExportTarget(target, rules, ignore))
     probe_run.count_partitions(programs.exported(program, args, kwargs, dynamic_shapes).graph_module)
     return probe_run.report
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 from dispatchguard import settings
 from dispatchguard._torch.fx import core_decompositions, is_composite
@@ -32,14 +33,15 @@ def target_names() -> list[str]:
 
 
 class ExportTarget:
-    def __init__(self, name: str, rules: Rules = (), ignore: Ids = ()) -> None:
+    def __init__(self, name: str, rules: Rules = (), ignore: Ids = (), **facts: Any) -> None:
+        """`facts` are the `torch`, `macos` and `chip` of the machine, for the rules that have such ranges."""
         self.name = str(name).strip().lower()
         if self.name not in (names := target_names()):
             raise GuardError(f"unknown target {name!r}: use {' or '.join(names)}{did_you_mean(self.name, names)}")
         options = settings.resolve(rules, ignore, strict=False, verify=False)
         # Empty jobs are a hazard of torch's own Metal kernels, which ExecuTorch does not use.
         self.policy = policy_for(
-            Target(self.name, _EVERY_DEVICE, compiled=True), options.rules, (*options.ignore, EMPTY.id)
+            Target(self.name, _EVERY_DEVICE, compiled=True, **facts), options.rules, (*options.ignore, EMPTY.id)
         )
         self._whole = {op_key(name) for loaded in self.policy.packs for name in loaded.pack.composites_with_kernels}
 
