@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from dispatchguard.errors import GuardError, OversizeError, RuleError
     from dispatchguard.graphs.export.audit import OperatorSupport, audit
     from dispatchguard.graphs.export.rewrite import rewrite
-    from dispatchguard.guards import Guard, disable, enable, guard
+    from dispatchguard.guards import Guard, current, disable, enable, guard
     from dispatchguard.report import Event, Report
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Report",
     "RuleError",
     "audit",
+    "current",
     "disable",
     "enable",
     "guard",
@@ -32,7 +33,7 @@ _HOMES = {
     "errors": ("GuardError", "OversizeError", "RuleError"),
     "graphs.export.audit": ("OperatorSupport", "audit"),
     "graphs.export.rewrite": ("rewrite",),
-    "guards": ("Guard", "disable", "enable", "guard"),
+    "guards": ("Guard", "current", "disable", "enable", "guard"),
     "report": ("Event", "Report"),
 }
 

@@ -11,3 +11,7 @@ class OversizeError(GuardError):
 
 class RuleError(GuardError):
     """A rule file, or a reference to a rule, is wrong."""
+
+
+class UnsupportedDtypeError(GuardError, TypeError):
+    """A TypeError too, as torch's own refusal is, so that a library that asks for a dtype takes its other path."""

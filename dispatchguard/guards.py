@@ -25,10 +25,31 @@ from dispatchguard.policy.target import Target, any_target, backend_named, local
 from dispatchguard.report import Report, at_exit
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Source
-from dispatchguard.verification.rule_writer import save_findings
+from dispatchguard.verification.machine_cache import MachineCache, cache_for
 from dispatchguard.verification.verifier import Verifier
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _caches_and_verifier(policy: Policy, options: settings.Settings) -> tuple[OpCaches, Verifier | None]:
+    if options.verify is False:
+        return OpCaches(policy), None
+    cache = cache_for(policy.target)
+    if options.verify or cache.folder is None:
+        return OpCaches(policy), Verifier(policy, cache, bool(options.verify))
+    return _shared(policy, cache, options.float64)
+
+
+@functools.lru_cache(maxsize=32)
+def _shared(policy: Policy, cache: MachineCache, float64: str) -> tuple[OpCaches, Verifier]:
+    """So that a `guard()` that is made anew for each request starts warm."""
+    return OpCaches(policy), Verifier(policy, cache, is_strict=False)
+
+
+def _save_rules(verifier: Any, target: Target, path: Source) -> None:
+    from dispatchguard.verification.rule_writer import RuleFile
+
+    RuleFile(path).write(verifier.observations, target, "verify")
 
 
 class Guard:
@@ -48,20 +69,23 @@ class Guard:
     def engine(self) -> Engine | None:
         """None on a machine without the device, where there is nothing to guard."""
         if self._engine is None and (key := (target := local_target(backend_named(self._device))).dispatch_key):
-            policy = self._policy(target)
-            verifier = Verifier(policy) if self._options.verify else None
-            for report in self._recorder.reports:
-                report.rule_writer = partial(save_findings, {target: verifier.observations}) if verifier else None
+            policy, options = self._policy(target), self._options
+            caches, verifier = _caches_and_verifier(policy, options)
+            if caches.has_seen_device:
+                self._recorder.note_device_use()
+            for report in self._recorder.reports if verifier else ():
+                report.rule_writer = partial(_save_rules, verifier, target)
             overrides.install(key)
-            self._engine = Engine(OpCaches(policy), self._recorder, table_for(key).track, self._options, verifier)
+            self._engine = Engine(caches, self._recorder, table_for(key).track, options, verifier)
         return self._engine
 
     @never_compiled
     def __enter__(self) -> Guard:
         if (engine := self.engine()) is not None:
+            self.report.resume_clock()
             integration.acquire()
             threads.enter_guard(partial(engine.track, engine.policy, None))
-            scope.enter(engine)
+            scope.enter(engine, self)
         return self
 
     @never_compiled
@@ -71,6 +95,7 @@ class Guard:
             if scope.innermost() is None:
                 threads.leave_guard()
             integration.release()
+            self.report.stop_clock()
 
     def __call__(self, function: F) -> F:
         if not inspect.iscoroutinefunction(function):
@@ -90,15 +115,17 @@ def guard(
     ignore: str | Iterable[str] | None = None,
     strict: bool | None = None,
     verify: bool | None = None,
-    allow: str | Iterable[str] = (),
+    allow: str | Iterable[str] | None = None,
+    float64: str | None = None,
 ) -> Guard:
     """Guards a block or a function, on the calling thread.
 
     `rules` are paths or names of shipped packs, tried before the device's own. `ignore` lifts rules by id.
     `strict` raises GuardError where the CPU would have been used, except for the ops and rule ids in `allow`.
-    `verify` checks each new kind of call against the CPU. An option left out is taken from the environment.
+    Each new kind of call is checked against the CPU: `verify=True` makes that strict, and `verify=False` ends it.
+    `float64` is "exact", "float32" or "error". An option left out is taken from the environment.
     """
-    return Guard(device, settings.resolve(rules, ignore, strict, verify, allow))
+    return Guard(device, settings.resolve(rules, ignore, strict, verify, allow, float64))
 
 
 class _Process:
@@ -121,6 +148,8 @@ class _Process:
                 table_for(BACKENDS["mps"].dispatch_key).await_first_use(partial(self.set, new))
             if (is_active := waits or engine is not None) != self._is_active:
                 (integration.acquire if is_active else integration.release)()
+            if self.guard is not None and self.guard is not new:
+                self.guard.report.stop_clock()
             self.guard, self._is_active = new, is_active
 
 
@@ -133,10 +162,11 @@ def enable(
     ignore: str | Iterable[str] | None = None,
     strict: bool | None = None,
     verify: bool | None = None,
-    allow: str | Iterable[str] = (),
+    allow: str | Iterable[str] | None = None,
+    float64: str | None = None,
 ) -> Guard:
     """Guards every thread until `disable()`, with the options of `guard()`. A second call replaces the first."""
-    new = guard(device, rules, ignore, strict, verify, allow)
+    new = guard(device, rules, ignore, strict, verify, allow, float64)
     process.set(new)
     return new
 
@@ -144,3 +174,8 @@ def enable(
 def disable() -> None:
     """Ends what `enable()` or the environment began. Tensors that need the guard stay usable."""
     process.set(None)
+
+
+def current() -> Guard | None:
+    """The innermost `guard()` of this thread, else the one that `enable()` or the environment began."""
+    return scope.innermost_owner() or process.guard

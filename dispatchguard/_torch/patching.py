@@ -26,6 +26,9 @@ PATCHES = {
     "torch._C:_set_default_dtype": "Under a float64 default, a trusted op on integers yields float64.",
     "torch._C:_set_default_tensor_type": "It sets the default dtype too.",
     "threading:Thread.start": "Trusted ops need their hooks back before a second thread can call them.",
+    # While hooks are in and the process has several threads:
+    "torch._C:_mps_deviceSynchronize": "It commits the command buffer without the GIL or the stream's queue.",
+    "torch._C:_accelerator_synchronizeDevice": "It does the same.",
     # While a float64 or float8 tensor is on the device:
     "torch._tensor_str:_tensor_str": "It picks the format of an mps tensor from a float32 copy.",
     # While a guard is active, once torch.compile has been imported:

@@ -12,6 +12,7 @@ from dispatchguard._torch.operators import has_kernel, hooks_without_kernel
 
 # Not torch.library.Library, which walks the stack for each instance and refuses a second kernel for a key.
 _library = private("_C._dispatch_library")
+_parse_key = private("_C._parse_dispatch_key")
 _computed_kernel = private("_C._dispatch_get_computed_kernel_for_dispatch_key")
 
 KERNEL_WAS_REMOVED = "has been invalidated"
@@ -25,6 +26,10 @@ def overriding_quietly() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         yield
+
+
+def has_dispatch_key(name: str) -> bool:
+    return _parse_key(name) is not None
 
 
 def kernel_for(qualified_name: str, dispatch_key: str) -> Callable[..., Any] | None:

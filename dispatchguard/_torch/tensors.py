@@ -44,3 +44,16 @@ def _overrides_metadata(kind: type) -> bool:
 def as_readable(tensor: torch.Tensor) -> torch.Tensor:
     """A plain alias, if asking for its metadata would run a subclass's code. A lazy parameter's `shape` raises."""
     return torch.Tensor._make_subclass(torch.Tensor, tensor) if _overrides_metadata(type(tensor)) else tensor
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor._indices(), tensor._values()
+
+
+def coo_like(like: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A sparse tensor over these very tensors, with no check and no copy."""
+    options = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
+    make = private("ops.aten._sparse_coo_tensor_with_dims_and_tensors").default
+    return make(
+        like.sparse_dim(), like.dense_dim(), like.shape, indices, values, **options, is_coalesced=like.is_coalesced()
+    )

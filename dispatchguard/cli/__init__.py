@@ -15,7 +15,7 @@ from importlib import import_module
 from dispatchguard._util import printable
 from dispatchguard.errors import GuardError
 
-COMMANDS = ("run", "report", "rules", "explain", "doctor", "audit", "probe")
+COMMANDS = ("run", "report", "rules", "explain", "doctor", "cache", "audit", "probe")
 USAGE_ERROR = 2
 
 

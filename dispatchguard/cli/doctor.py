@@ -8,9 +8,13 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from dispatchguard import settings
+from dispatchguard.cli.cache import describe_cache
 from dispatchguard.cli.options import add_device_option, add_rule_options, device_or_simulator, policy_from
 
-_VARIABLES = ("DISPATCHGUARD_RULES", "DISPATCHGUARD_IGNORE", "DISPATCHGUARD_REPORT", "PYTORCH_ENABLE_MPS_FALLBACK")
+_VARIABLES = (
+    *(f"DISPATCHGUARD_{name}" for name in "RULES IGNORE ALLOW VERIFY FLOAT64 CACHE REPORT SIMULATE".split()),
+    "PYTORCH_ENABLE_MPS_FALLBACK",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
     if target.dispatch_key is None:
         print(f"There is no {target.name} device here, so the guard does nothing.")
         return 1
+    print(*describe_cache(target), sep="\n", end="\n\n")
     results = list(run_self_checks(target.name))
     print(table_text(("self-check", "result"), results))
     return int(any(result.startswith("FAILED") for _, result in results))

@@ -58,7 +58,7 @@ def run_self_checks(device: str) -> Iterator[tuple[str, str]]:
     log.setLevel(logging.ERROR)
     try:
         for label, protect in (("guard()", guard), ("enable()", _enabled)):
-            with protect(device, rules=(), ignore=(), strict=False, verify=False):
+            with protect(device, rules=(), ignore=(), strict=False, verify=False, float64="exact"):
                 results = {name: _outcome(_agrees_with_cpu, compute, device) for name, compute in _COMPUTATIONS.items()}
                 if device == "mps":
                     results["oversize"] = _outcome(_refuses_oversize, device)

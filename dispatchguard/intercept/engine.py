@@ -24,10 +24,13 @@ from dispatchguard.policy.ops.names import keys_of, op_key, plain
 from dispatchguard.policy.ops.roles import Role
 from dispatchguard.policy.ops.signatures import EXACT, SIGNATURE, Grain
 from dispatchguard.policy.policy import Policy
+from dispatchguard.remedies import float64
 from dispatchguard.remedies.actions import RunGuarded, run_remedy
 from dispatchguard.remedies.cpu.fallback import raise_if_cpu_refuses, transfer_for
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Settings
+
+_RESULT_CONVERSIONS = {"float32": float64.lowered, "error": float64.refused}
 
 
 class Interceptor(Protocol):
@@ -81,12 +84,19 @@ class Engine:
         with NoTorchFunction():
             if not involves_device(self.policy, call):
                 return None
-            cache = self.caches[call.op]
+            self.recorder.note_device_use()
+            cache = self.caches.for_device_call(call.op)
             verdict = decide(self.policy, cache.rules, call, skip) if skip else cache.decide(call)
             if verdict := verdict or refusals.cached_refusal(cache, call):
                 return verdict
-            found = self.checker and self.checker.finding(call)
-            return found if found and found.entry.id not in skip else None
+            if (
+                self.options.float64 == "float32"
+                and call.op.packet == "aten.set_"
+                and float64.is_set_to_wide_bytes(call)
+            ):
+                return Verdict(self.policy.gaps[torch.float64], "float32")
+            found = self.checker.finding(call) if self.checker else None
+            return found._replace(action="cpu") if found and found.entry.id in skip else found
 
     def clearance(self, call: Call) -> Grain | None:
         """At which grain calls like this one need nothing of the guard. None: this one does."""
@@ -98,12 +108,14 @@ class Engine:
                 return SIGNATURE if all(tensor.is_cpu for _, tensor in call.tensors) else None
             if self.checker and self.checker.is_pending(call):
                 return None
+            if self.options.float64 == "float32" and call.op.packet == "aten.set_":
+                return None  # metadata does not show that its tensor was lowered
             cache = self.caches[call.op]
             return SIGNATURE if not cache.refusals and holds_for_signature(self.policy, cache.rules, call) else EXACT
 
     @untraced
     def handle(self, call: Call, interceptor: Interceptor) -> Any:
-        self.caches.unclear_calls += 1
+        self.caches.note_unclear_call()
         skip = thread.own_work().rule_ids
         if (verdict := self.judge(call, skip)) is not None:
             return self.apply(call, interceptor, verdict, skip)
@@ -123,7 +135,7 @@ class Engine:
         self, call: Call, interceptor: Interceptor, error: Exception, undo: Callable[[], None] | None = None
     ) -> Any:
         """Raises again what the CPU cannot mend. `undo` puts back whatever the device may have written."""
-        self.caches.unclear_calls += 1
+        self.caches.note_unclear_call()
         work, cache = thread.own_work(), self.caches[call.op]
         with NoTorchFunction():
             if work.is_unguarded or (verdict := refusals.as_refusal(self.policy, call, error)) is None:
@@ -151,7 +163,10 @@ class Engine:
         if is_foreach and role is Role.KERNEL and entry not in self.policy.rules and op.has_kernel(EXPLICIT):
             return interceptor.run_decomposed(call)  # so that each member is judged alone
         with NoTorchFunction():
-            if verdict.action in ("reject", "oversize") or self._forbids_cpu(call, verdict):
+            if self.options.strict or self.options.float64 != "exact":
+                verdict = self._with_float64_option(call, role, verdict)
+                entry = verdict.entry
+            if verdict.action in ("reject", "oversize", "no float64") or self._forbids_cpu(call, verdict):
                 self.recorder.record(op.name, entry, "reject", verdict.detail)
                 raise error_for(call, verdict)
             result, bytes_moved = self.attempt(call, interceptor, verdict, skip)
@@ -160,14 +175,25 @@ class Engine:
             made = self._track_results(result)
         if is_foreach and not op.has_kernel("ADInplaceOrView"):  # it leaves counting writes to the ops inside
             torch.autograd.graph.increment_version([t for argument, t in call.tensors if argument.written])
-        if verdict.action != "store" or not skip:  # a remedy's own views and buffers are no news
-            seconds = perf_counter() - started
+        if verdict.action not in ("store", "float32") or not skip:  # a remedy's own views and buffers are no news
+            seconds = 0.0 if skip else perf_counter() - started  # the remedy around it counts that time
             self.recorder.record(op.name, entry, verdict.action, verdict.detail, bytes_moved, made, seconds)
         return result
 
+    def _with_float64_option(self, call: Call, role: Role, verdict: Verdict) -> Verdict:
+        if verdict.action in ("reject", "oversize") or not (
+            dtype := float64.wide_dtype_made_by(self.policy, role, call)
+        ):
+            return verdict
+        if self.options.float64 == "error":
+            refusals.mark_not_retryable(error := TypeError(float64.TORCHS_REFUSAL))
+            raise error
+        changed = Verdict(self.policy.gaps[dtype], "float32" if self.options.float64 == "float32" else "no float64")
+        return verdict if changed.action == "no float64" and self._allows(call, changed) else changed
+
     def attempt(self, call: Call, interceptor: Interceptor, verdict: Verdict, skip: frozenset[str]) -> tuple[Any, int]:
         """The remedy's result, or NotImplemented, and the bytes that it copied to and from the host."""
-        transfer = transfer_for(call)
+        transfer = transfer_for(call, _RESULT_CONVERSIONS.get(self.options.float64))
         remedy = partial(run_remedy, call, verdict, self.caches[call.op].rules.role, transfer, interceptor.redispatch)
         result = _as_final(partial(thread.run_as_own, remedy))
         if type(result) is RunGuarded:

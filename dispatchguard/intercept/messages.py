@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dispatchguard.errors import GuardError, OversizeError
+from dispatchguard.errors import GuardError, OversizeError, UnsupportedDtypeError
 from dispatchguard.policy.decide import Verdict
 from dispatchguard.policy.ops.call import Call
 
@@ -17,6 +17,11 @@ def error_for(call: Call, verdict: Verdict) -> Exception:
         )
     if verdict.action == "reject":
         return GuardError(f"{call} is rejected by rule {entry.id}: {entry.reason} Avoid this call, or {lift}.")
+    if verdict.action == "no float64":
+        return UnsupportedDtypeError(
+            f"{call} makes a tensor that only the CPU can compute on, which strict mode forbids. Rule {entry.id}: "
+            f'{entry.reason} Or pass allow=["{entry.id}"] or float64="float32".'
+        )
     why = f"{entry.reason} {verdict.detail}".strip()
     return GuardError(
         f"{call} would run on the CPU, which strict mode forbids. Rule {entry.id}: {why} "

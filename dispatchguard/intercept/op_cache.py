@@ -81,6 +81,7 @@ class OpCaches:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.mode_entries: dict[int, Any] = {}  # what the dispatch mode needs of each overload, by its id
+        self.has_seen_device = False
         self.unclear_calls = 0  # how many calls have needed more than a look at their metadata
         self._caches: dict[Operator, OpCache] = {}
 
@@ -90,6 +91,13 @@ class OpCaches:
             self.forget(op.qualified_name)  # a library has supplied a kernel
             cache = None
         return cache or self._caches.setdefault(op, OpCache(self.policy, self.policy.plan(op)))
+
+    def for_device_call(self, op: Operator) -> OpCache:
+        self.has_seen_device = True
+        return self[op]
+
+    def note_unclear_call(self) -> None:
+        self.unclear_calls += 1
 
     def forget(self, qualified_name: str) -> None:
         """A kernel of this op has come or gone."""

@@ -103,9 +103,9 @@ def _action_for_dtype(policy: Policy, gap: DtypeGap, plan: OpRules, call: Call, 
     if plan.role is Role.TRANSFER:
         if not _converts_on_device(policy, call):
             return "store"
-        source = call.operands[-1].dtype
-        is_decoded = gap.action == "cpu" and source in policy.gaps and source.itemsize == 1  # it has 256 values
-        return "upcast" if is_decoded and not tried else gap.action
+        dtypes = {call.get("dtype"), *(tensor.dtype for tensor in call.operands)} & policy.gaps.keys()
+        is_float8 = gap.action == "cpu" and all(dtype.itemsize == 1 for dtype in dtypes)  # integer ops can convert it
+        return "upcast" if is_float8 and not tried else gap.action
     if tried:
         return "cpu"
     # A gather reads a sliver of its operand; the rest should not travel.

@@ -64,7 +64,7 @@ class Policy:
                 self.kernels = dict.fromkeys(map(op_key, kernels.ops), kernels) | self.kernels
         self.placeholders = {name for p in packs for name in p.pack.placeholders}
         self.skips_empty_operands = {op_key(name) for p in packs for name in p.pack.skips_empty_operands}
-        self.never_retried = [text for p in packs for text in getattr(p.pack, "never_retried", ())]
+        self.never_retried = [text for p in packs for text in p.pack.never_retried]
         self.guards_empty = EMPTY.id not in ignore
         self.guards_missing = MISSING.id not in ignore
 

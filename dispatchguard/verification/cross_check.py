@@ -14,6 +14,7 @@ from torch import Tensor
 from dispatchguard._torch.tensors import storage_id
 from dispatchguard.intercept.state import raise_if_from_user, thread
 from dispatchguard.policy.decide import is_plain_copy
+from dispatchguard.policy.ops.axes import axes_of
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import READS_DEVICE_NOTES, Role, is_overwritten, is_written
 from dispatchguard.policy.policy import OpRules
@@ -23,7 +24,7 @@ from dispatchguard.remedies.cpu.rng import run_seeded, uses_randomness
 from dispatchguard.remedies.cpu.transfer import HostTransfer
 from dispatchguard.remedies.empty import CPU_EMPTY_FIXES
 from dispatchguard.remedies.substitution import take_layout
-from dispatchguard.verification import tolerances
+from dispatchguard.verification import slices, tolerances
 from dispatchguard.verification.invariants import invariant_of, reads_private_notes
 
 log = logging.getLogger("dispatchguard")
@@ -33,9 +34,13 @@ _WHOLE_COMPOSITES = frozenset({"aten.convolution", "aten.convolution_backward"})
 _UNINITIALISED = re.compile(r"empty|resize")
 
 
-def is_checkable(plan: OpRules) -> bool:
-    op = plan.op
-    if plan.role not in (Role.KERNEL, Role.TRANSFER) and op.packet not in _WHOLE_COMPOSITES:
+def launches_kernel(rules: OpRules) -> bool:
+    return rules.role in (Role.KERNEL, Role.TRANSFER) or rules.op.packet in _WHOLE_COMPOSITES
+
+
+def is_checkable(rules: OpRules) -> bool:
+    op = rules.op
+    if not launches_kernel(rules):
         return False
     if op.namespace != "aten":
         return op.has_kernel("CPU")  # a kernel for all devices would only be compared with itself
@@ -50,7 +55,7 @@ def is_strided(call: Call) -> bool:
 
 def _outputs(call: Call, result: Any) -> list[Any]:
     """The results, then whatever else the op wrote."""
-    results = list(result) if isinstance(result, tuple | list) else [result] * bool(call.op.result_count)
+    results = list(result) if isinstance(result, tuple) else [result] * bool(call.op.result_count)
     if wanted := call.get("output_mask") or call.get("grad_input_mask"):
         results = [value if is_wanted else None for value, is_wanted in zip(results, wanted, strict=False)]
     for argument, tensor in call.tensors:
@@ -81,7 +86,9 @@ def _cpu_outputs(call: Call, seed: int = 0) -> list[Any]:
 class Comparison:
     """A call on the CPU, and how outputs from the device differ from its own. It raises what the CPU raises."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, is_strict: bool = True, left_out: frozenset[int] = frozenset()) -> None:
+        """`left_out` are the positions of results that are not to be compared."""
+        self._is_strict, self._left_out = is_strict, left_out
         self._before = transfer_for(call).to_host(call)
         self._expected = _cpu_outputs(self._before)
 
@@ -92,13 +99,16 @@ class Comparison:
     @property
     def is_conclusive(self) -> bool:
         """Whether agreement says anything: a kernel that writes nothing often leaves the zeros that were wanted."""
-        first = next((output for output in self._expected if output is not None), None)
+        compared = (output for at, output in enumerate(self._expected) if at not in self._left_out)
+        first = next((output for output in compared if output is not None), None)
         return first is None or not first.numel() or bool(tolerances.widened(tolerances.thinned(first)).any())
 
     def difference(self, device_outputs: list[Any]) -> str | None:
         if reads_private_notes(self._before):
             return None
-        outputs = list(map(_host_tensor, device_outputs))
+        outputs = [
+            self._expected[at] if at in self._left_out else _host_tensor(each) for at, each in enumerate(device_outputs)
+        ]
         if len(outputs) != len(self._expected):
             return f"there are {len(outputs)} results where the CPU has {len(self._expected)}"
         try:
@@ -133,7 +143,7 @@ class Comparison:
         def rerun(call: Call, seed: int = 0) -> Tensor:
             return self._canonical_outputs(call, _cpu_outputs(call, seed))[at]
 
-        far = tolerances.beyond_rounding(self._before, actual, expected, rerun)
+        far = tolerances.beyond_rounding(self._before, actual, expected, rerun, self._is_strict)
         # An op on which the CPU disagrees with itself has no answer to compare with.
         if far.any() and torch.equal(raw_bytes.as_bits(rerun(self._before, seed=1)), raw_bytes.as_bits(expected)):
             return tolerances.describe(far, actual, expected)
@@ -143,27 +153,32 @@ class Comparison:
 class CrossCheck:
     """Make one before the device runs the call: it keeps what the call is about to overwrite."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, is_strict: bool = True) -> None:
+        """Unless it is strict, it looks for gross differences only, and at slices of a large call."""
         self.call = call
-        self.is_conclusive = False
+        self.is_conclusive = self.is_large = self.may_tell_more = False
+        self._is_strict = is_strict
         written = {storage_id(tensor) for argument, tensor in call.tensors if is_written(call, argument)}
         needed = (t for argument, t in call.tensors if storage_id(t) in written and not is_overwritten(call, argument))
         self._saved = {id(tensor): (tensor, tensor.clone()) for tensor in needed}
         self._before = call.map_tensors(lambda _, tensor: self._saved.get(id(tensor), (tensor, tensor))[1])
 
     @classmethod
-    def start(cls, rules: OpRules, call: Call) -> Self | None:
+    def start(cls, rules: OpRules, call: Call, is_strict: bool = True) -> Self | None:
         """None where there is nothing to check, or no memory to check it in."""
 
         def start() -> Self | None:
             is_copy = rules.role is Role.TRANSFER and (call.get("non_blocking") or is_plain_copy(call))
-            return cls(call) if is_checkable(rules) and is_strided(call) and not is_copy else None
+            if not is_checkable(rules) or not is_strided(call) or is_copy:
+                return None
+            is_too_large = not is_strict and slices.elements(call, []) > slices.MAX_ELEMENTS and not axes_of(call)
+            return None if is_too_large else cls(call, is_strict)
 
         return _or_none(call, start)
 
     @cached_property
     def whole(self) -> Comparison:
-        return Comparison(self._before)
+        return Comparison(self._before, self._is_strict)
 
     def has_empty_result(self) -> bool:
         """By the CPU, which can be asked before the device is."""
@@ -171,8 +186,20 @@ class CrossCheck:
 
     def difference(self, result: Any) -> str | None:
         """How the device's result, or what it wrote, is wrong."""
-        problem, self.is_conclusive = self.whole.difference(_outputs(self.call, result)), self.whole.is_conclusive
-        return problem
+        self.is_conclusive = self.may_tell_more = False
+        results = list(result) if isinstance(result, tuple) else [result] * bool(self.call.op.result_count)
+        whole = slices.Slice(self._before, self.call, results)
+        try:
+            parts = [whole] if self._is_strict else list(slices.slices_of(whole))
+        except slices.WrongShape as error:
+            return str(error)
+        for part in parts:
+            self.is_large, self.may_tell_more = part is not whole, True
+            comparison = self.whole if part is whole else Comparison(part.before, False, part.whole)
+            if problem := comparison.difference(_outputs(part.after, tuple(part.results))):
+                return f"in a slice, {problem}" if self.is_large else problem
+            self.is_conclusive |= comparison.is_conclusive
+        return None
 
     def undo(self) -> None:
         """Puts back what the device has overwritten, so that the call can run again."""

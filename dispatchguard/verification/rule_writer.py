@@ -18,7 +18,8 @@ from dispatchguard.errors import GuardError
 from dispatchguard.policy.ops.names import Catalogue
 from dispatchguard.policy.rules.schema import FORMAT, Rule
 from dispatchguard.policy.target import Target
-from dispatchguard.verification.observations import Observation, Observations
+from dispatchguard.verification.observations import Observation
+from dispatchguard.verification.reproduction import reproduction
 from dispatchguard.verification.rule_inference import rules_from
 
 _ORDER = ("id", "ops", "dtypes", "when", "operand", "result", "torch", "macos", "chips", "action", "reason", "source")
@@ -48,7 +49,7 @@ def _scope(target: Target) -> dict[str, Any]:
     return {key: value for key, value in scope.items() if value}
 
 
-def pack_text(rules: list[Rule], description: str, scope: dict[str, Any]) -> str:
+def pack_text(rules: list[Rule], description: str, target: Target) -> str:
     head: dict[str, Any] = {"format": FORMAT, "description": description}
     catalogue = Catalogue()
     named = [catalogue.find(name) for rule in rules for name in rule.ops]
@@ -57,9 +58,12 @@ def pack_text(rules: list[Rule], description: str, scope: dict[str, Any]) -> str
         head["composites_with_kernels"] = whole
     blocks = ["".join(f"{_line(*item)}\n" for item in head.items())]
     for rule in rules:
-        keys = msgspec.to_builtins(rule) | scope
+        keys = msgspec.to_builtins(rule) | _scope(target)
         keys = {key: keys[key] for key in _ORDER if key in keys} | keys
         blocks.append("[[rule]]\n" + "".join(f"{_line(*item)}\n" for item in keys.items()))
+        if rule.example is not None:
+            lines = ["To reproduce it:", "", *reproduction(rule.example, target.name).splitlines()]
+            blocks[-1] += "".join(f"# {printable(line)}".rstrip() + "\n" for line in lines)
     return "\n".join(blocks)
 
 
@@ -77,7 +81,7 @@ class RuleFile:
 
     def write(self, observations: Iterable[Observation], target: Target, finder: str, remark: str = "") -> list[Rule]:
         rules = rules_from(observations, finder)
-        text = pack_text(rules, f"Found by dispatchguard {finder} on {target.describe()}.{remark}", _scope(target))
+        text = pack_text(rules, f"Found by dispatchguard {finder} on {target.describe()}.{remark}", target)
         try:
             if not self._is_ours and self.path.is_file() and self.path.read_bytes() not in (b"", text.encode()):
                 self.backup = Path(shutil.copy2(self.path, f"{self.path}.bak"))
@@ -86,10 +90,3 @@ class RuleFile:
             raise GuardError(f"cannot write {self.path}: {error.strerror}. The rules were: {text}") from None
         self._is_ours = True
         return rules
-
-
-def save_findings(findings: dict[Target, Observations], path: str | os.PathLike[str]) -> None:
-    if len(findings) != 1:
-        raise GuardError(f"cannot write {path}: a rule file describes one device, and several were checked")
-    for target, observations in findings.items():
-        RuleFile(path).write(observations, target, "verify")

@@ -13,6 +13,7 @@ from dispatchguard.policy.ops.call import Call, dtype_name
 # By significant bits. Each is far above honest rounding and far below a kernel that has gone wrong.
 _TOLERANCES = {52: 1e-6, 23: 2e-4, 10: 1e-2, 7: 5e-2}
 _COARSEST = 0.3
+_LEAST_GROSS = 0.02
 _FALSE_ALARM_ODDS = 1e-9
 _ROUNDING_OF_DRAWS = 0.05
 _VARIED = 16
@@ -50,11 +51,15 @@ def form_difference(actual: Tensor, expected: Tensor) -> str | None:
     return f"the result is {got} where the CPU's is {wanted}"
 
 
-def far_elements(actual: Tensor, expected: Tensor, epsilon: float, slack: Tensor | float = 0.0) -> Tensor:
+def far_elements(
+    actual: Tensor, expected: Tensor, epsilon: float, slack: Tensor | float = 0.0, is_strict: bool = True
+) -> Tensor:
     """A mask of the elements that differ by more than rounding at `epsilon`, and `slack`, can explain."""
     if not is_inexact(actual.dtype):
         return actual != expected
     tolerance = _TOLERANCES.get(round(-math.log2(max(epsilon, epsilon_of([actual.dtype])))), _COARSEST)
+    if not is_strict:
+        tolerance = min(max(4 * tolerance, _LEAST_GROSS), _COARSEST)
     flushed = torch.finfo(actual.dtype).tiny
     if min(actual.element_size(), expected.element_size()) < 4 or actual.dtype == torch.complex32:
         wide = torch.complex64 if actual.is_complex() else torch.float32
@@ -120,10 +125,12 @@ def _in_double(call: Call, nudge: Callable[[Tensor], Tensor] = lambda tensor: te
     return wide
 
 
-def beyond_rounding(call: Call, actual: Tensor, expected: Tensor, run: Callable[[Call], Tensor]) -> Tensor:
+def beyond_rounding(
+    call: Call, actual: Tensor, expected: Tensor, run: Callable[[Call], Tensor], is_strict: bool = True
+) -> Tensor:
     """A mask of the wrong elements. `run` gives the CPU's counterpart of `actual` for a call."""
     epsilon = _working_epsilon(call, actual.dtype)
-    far = far_elements(actual, expected, epsilon)
+    far = far_elements(actual, expected, epsilon, 0.0, is_strict)
     if not is_inexact(actual.dtype) or not far.any():
         return far
     generator = torch.Generator("cpu").manual_seed(0)
@@ -144,4 +151,4 @@ def beyond_rounding(call: Call, actual: Tensor, expected: Tensor, run: Callable[
     # A formula such as 1 + tanh(x) loses a small result in the rounding of its terms.
     sizes = [typical(tensor) for tensor in call.operands if is_inexact(tensor.dtype)]
     slack = slack + epsilon * min([1.0, *sizes])
-    return far & far_elements(actual, exact.to(actual.dtype), epsilon, slack)
+    return far & far_elements(actual, exact.to(actual.dtype), epsilon, slack, is_strict)

@@ -80,13 +80,14 @@ def _results(site: _CallSite, call: Call, outcome: Any) -> list[Tensor]:
 def _with_compiled_rules(engine: Engine) -> Engine:
     target = engine.policy.target._replace(compiled=True)
     policy = Policy(target, engine.policy.packs, engine.policy.ignore)
-    return Engine(OpCaches(policy), engine.recorder, engine.track, engine.options, engine.checker)
+    options = engine.options._replace(float64=engine.options.float64.replace("float32", "exact"))  # as it was traced
+    return Engine(OpCaches(policy), engine.recorder, engine.track, options, engine.checker)
 
 
 def _run(key: str, device: torch.device, read: list[Tensor], numbers: list[Any], written: Any = ()) -> list[Tensor]:
     site, engine = _sites[key], active_engine()
     call = _call_at(site, read=read, numbers=numbers, written=written)
-    if engine is None or not site.needs_compiled_rules:
+    if engine is None or not (site.needs_compiled_rules or engine.options.float64 == "float32"):
         return frame_at(site.where)(lambda: _results(site, call, call.run()))
     scope.enter(twin := _with_compiled_rules(engine))
     try:

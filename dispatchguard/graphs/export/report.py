@@ -10,8 +10,7 @@ from torch.fx import Node
 from dispatchguard._util import printable
 from dispatchguard.graphs.export.lowering import Step
 from dispatchguard.graphs.nodes import source_line
-from dispatchguard.policy.ops.call import dtype_name
-from dispatchguard.policy.ops.call import results_of
+from dispatchguard.policy.ops.call import dtype_name, results_of
 from dispatchguard.report import Event, Report
 from dispatchguard.report.files import Saved
 from dispatchguard.report.layout import Page, Table, counted

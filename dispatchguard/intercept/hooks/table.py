@@ -14,7 +14,7 @@ from dispatchguard._torch.registration import Registration, overriding_quietly
 from dispatchguard._util import fork_safe_lock
 from dispatchguard.intercept import threads
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.hooks import selection
+from dispatchguard.intercept.hooks import selection, sparse
 from dispatchguard.intercept.hooks.hook import Hook
 from dispatchguard.intercept.hooks.live_tensors import LiveTensorTracker
 from dispatchguard.intercept.hooks.watchers import Watchers
@@ -39,6 +39,7 @@ class HookTable:
         self.process_engine: Engine | None = None
         self.trackers: dict[Policy, LiveTensorTracker] = {}  # replaced, never changed: threads read it with no lock
         self._hooks: dict[str, tuple[Hook, Registration]] = {}
+        self._sparse: list[Registration] = []
         self._watchers = Watchers(self)
         self._on_first_use: Callable[[], object] | None = None
         self._trusts = True
@@ -145,7 +146,7 @@ class HookTable:
 
     def _synchronise(self) -> None:
         policies = [engine.policy for engine in self.engines]
-        if policies and not self._hooks and self.key == "MPS":
+        if policies and not self._hooks and self.key == "MPS" and not threads.are_sharing_a_guard():
             # A hook that waited for an earlier non-blocking copy would hold the GIL that the copy needs to end.
             torch.mps.synchronize()
         wanted = self._wanted(selection.candidates(policies, self.key)) if policies else set()
@@ -153,7 +154,17 @@ class HookTable:
             hook.fast_path.clear()
         self._add(wanted - self._hooks.keys())
         self._remove(self._hooks.keys() - wanted)
+        self._switch_sparse_hooks(policies)
         self._watchers.follow(bool(policies), bool(self.trackers))
+
+    def _switch_sparse_hooks(self, policies: list[Policy]) -> None:
+        while self._sparse and not policies:
+            self._sparse.pop().remove()
+        if policies and not self._sparse:
+            key, names = sparse.coo_hooks(self.key)
+            with overriding_quietly():
+                self._sparse = [Registration(name, key, Hook(self, name, key).function) for name in names]
+                self._sparse += sparse.refuse_other_layouts(self.key, policies[0].target.name)
 
     def _add(self, names: Iterable[str]) -> None:
         if names:

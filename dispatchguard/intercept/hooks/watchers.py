@@ -10,7 +10,7 @@ import torch
 
 from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, all_operator_names, is_dispatched
 from dispatchguard._torch.patching import Args, Kwargs, Patch
-from dispatchguard.intercept import threads
+from dispatchguard.intercept import state, threads
 from dispatchguard.intercept.engine import Engine
 
 
@@ -44,16 +44,22 @@ class Watchers:
             Patch("torch._C:_set_default_tensor_type", self._set_default_dtype),
             Patch("threading:Thread.start", self._start_thread),
         ]
+        waits = ("torch._C:_mps_deviceSynchronize", "torch._C:_accelerator_synchronizeDevice")
+        self._waits = [Patch(name, _wait_with_the_gil) for name in waits if table.key == "MPS"]
 
     def follow(self, has_hooks: bool, has_trackers: bool) -> None:
         self._printing.switch(has_trackers)
         for patch in self._others:
             patch.switch(has_hooks)
+        for patch in self._waits:
+            patch.switch(has_hooks and threads.has_others())
         self._check_default_dtype()
 
     def _start_thread(self, start: Callable[..., Any], thread: Any, args: Args, kwargs: Kwargs) -> Any:
         if not threads.is_bystander(thread or args[0]):
             self._table.hook_trusted_ops()
+            for patch in self._waits:
+                patch.switch(True)
         return start(*args, **kwargs)
 
     def _register_kernel(self, impl: Callable[..., Any], library: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -96,3 +102,11 @@ class Watchers:
         is_kept = any(tensor.dtype in engine.policy.gaps for engine in self._table.engines)
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type not in ("cpu", "meta")
         return format_values(tensor.cpu() if is_kept and is_plain else tensor, *rest, **kwargs)
+
+
+def _wait_with_the_gil(synchronize: Callable[..., None], _: object, args: Args, kwargs: Kwargs) -> None:
+    """Reading a new value waits for all that was queued before it, inside a hook."""
+    if threads.has_others():
+        state.thread.run_as_own(lambda: torch.zeros((), dtype=torch.uint8, device="mps").item())
+    if not threads.has_others() or hasattr(torch.mps, "current_stream"):  # from torch 2.16 there are more streams
+        synchronize(*args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 from dataclasses import dataclass
+from typing import Any
 
 from dispatchguard._torch import dispatch
 from dispatchguard.errors import GuardError
@@ -16,10 +17,15 @@ from dispatchguard.intercept.state import thread
 class _Block:
     engine: Engine
     mode: GuardMode
+    owner: Any  # the public object
 
 
 def innermost() -> Engine | None:
     return thread.blocks[-1].engine if thread.blocks else None
+
+
+def innermost_owner() -> Any:
+    return next((block.owner for block in thread.blocks[::-1] if block.owner is not None), None)
 
 
 def _switch_thread(lifts_only_cpu_tensors: bool, uses_autograd_thread: bool) -> tuple[bool, bool]:
@@ -29,7 +35,7 @@ def _switch_thread(lifts_only_cpu_tensors: bool, uses_autograd_thread: bool) -> 
     return before
 
 
-def enter(engine: Engine) -> None:
+def enter(engine: Engine, owner: object = None) -> None:
     if not thread.blocks:
         # No mode sees the move in torch.tensor(data, device=...) without the first flag, which autograd's thread would
         # not inherit. So backward passes run on this one, as the CPU's do.
@@ -40,7 +46,7 @@ def enter(engine: Engine) -> None:
             # At the bottom, nearest the device: other modes see the user's ops and not ours, and theirs are guarded.
             stack.insert(0, mode := GuardMode())
         mode.serve(engine)
-        thread.blocks.append(_Block(engine, mode))
+        thread.blocks.append(_Block(engine, mode, owner))
 
 
 def leave(engine: Engine) -> None:

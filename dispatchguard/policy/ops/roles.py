@@ -38,6 +38,12 @@ NOT_JOBS = aten(
     "_resize_output_ _assert_tensor_metadata _has_same_storage_numel "
     "_has_compatible_shallow_copy_type _copy_from _copy_from_and_resize"
 )
+# On a sparse COO tensor these touch no values.
+SPARSE_METADATA = aten(
+    "_indices _values indices values _nnz sparse_dim dense_dim _dimI _dimV is_coalesced _coalesced_ copy_sparse_to_sparse_ "
+    "_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors sparse_resize_ sparse_resize_and_clear_ "
+    "resize_as_sparse_ empty_like copy_ permute unsqueeze view_as_real view_as_complex"
+)
 # These update their running statistics although their schemas do not say so.
 _NORMS_THAT_WRITE = aten(
     "native_batch_norm batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts "
@@ -86,4 +92,6 @@ def role_of(op: Operator, dispatch_key: str | None) -> Role:
     # A structured op's composite kernel only allocates and calls its out= form, which is as missing as it is.
     if op.has_kernel("CPU") and (op.is_structured or not op.has_kernel(STRUCTURED)):
         return Role.MISSING
-    return Role.COMPOSITE_EXPLICIT if op.has_kernel(STRUCTURED) else Role.UNGUARDED
+    if op.has_kernel(STRUCTURED):
+        return Role.COMPOSITE_EXPLICIT
+    return Role.KERNEL if op.has_kernel("SparseCPU") and op.packet not in SPARSE_METADATA else Role.UNGUARDED

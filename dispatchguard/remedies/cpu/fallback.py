@@ -44,12 +44,12 @@ def cpu_kernel(op: Operator) -> Callable[[Call], Any] | None:
     return Call.run if any(map(op.has_kernel, ("CPU", EXPLICIT, IMPLICIT, STRUCTURED, "SparseCPU"))) else None
 
 
-def transfer_for(call: Call) -> HostTransfer:
+def transfer_for(call: Call, convert: Callable[[Tensor], Tensor] | None = None) -> HostTransfer:
     """A transfer from the device that the call involves, to which the results return."""
     device = call.device
     if device is None or device.type == "cpu":
         device = next(tensor.device for _, tensor in call.tensors if not tensor.is_cpu)
-    return HostTransfer(device)
+    return HostTransfer(device, convert)
 
 
 def refuse_mixed_devices(call: Call, device: torch.device) -> None:

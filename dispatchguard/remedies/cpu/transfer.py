@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dispatchguard._torch.operators import Argument
-from dispatchguard._torch.tensors import storage_id
+from dispatchguard._torch.tensors import coo_like, coo_parts, storage_id
+from dispatchguard.errors import GuardError
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import is_overwritten, is_written
 from dispatchguard.policy.ops.shapes import span
@@ -32,8 +33,10 @@ class _Use(NamedTuple):
 class HostTransfer:
     """Where memory is shared, the CPU works on the device's own buffers. Elsewhere it gets copies."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, convert: Callable[[Tensor], Tensor] | None = None) -> None:
+        """`convert` changes each result before it is uploaded."""
         self.device = device
+        self._convert = convert
         self.bytes_moved = 0
         self.has_aliased = False
         self._is_idle = False  # whether the device has finished all that was queued
@@ -70,7 +73,7 @@ class HostTransfer:
             if tensor.is_cpu or id(tensor) in hosts:
                 continue
             if tensor.layout is not torch.strided:
-                hosts[id(tensor)] = tensor.cpu()
+                hosts[id(tensor)] = _map_coo(self.download, tensor) if tensor.is_sparse else tensor.cpu()
             elif tensor.numel() == 0:
                 hosts[id(tensor)] = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
             else:
@@ -135,7 +138,7 @@ class HostTransfer:
 
     def _write_back(self, tensor: Tensor, host: Tensor) -> None:
         if tensor.layout is not torch.strided:
-            tensor.copy_(host.to(tensor.device))
+            tensor.data = self.upload(host) if host.is_sparse else host.to(tensor.device)
         elif host.untyped_storage() not in self._aliased and tensor.numel():
             self._is_idle = False  # `resize_` may have queued a copy, into a buffer that queued work still uses
             self._copy(raw_bytes.unexpanded(tensor), raw_bytes.unexpanded(host))
@@ -154,14 +157,31 @@ class HostTransfer:
     def upload(self, host: Tensor) -> Tensor:
         if not host.is_cpu:
             return host
+        host = self._convert(host) if self._convert else host
+        if host.layout is torch.sparse_coo:
+            return _map_coo(self.upload, host)
         if host.layout is not torch.strided or host.is_quantized or host.is_nested:
-            return host.to(self.device)
+            try:
+                return host.to(self.device)
+            except NotImplementedError:
+                raise layout_error("quantized" if host.is_quantized else host.layout, self.device.type) from None
         if (owner := self._aliased.get(host.untyped_storage())) is not None:
             return raw_bytes.view_like(owner, host)
         placed = raw_bytes.with_lazy_bits_of(host, self.allocate(host.shape, host.stride(), host.dtype))
         if host.numel():
             self._copy(raw_bytes.unexpanded(placed), raw_bytes.unexpanded(host))
         return placed
+
+
+def layout_error(layout: object, device: str) -> GuardError:
+    return GuardError(
+        f"{device} cannot hold a {str(layout).removeprefix('torch.')} tensor. "
+        "Keep it on the CPU, or use a dense tensor or a sparse COO one (`to_sparse()`)."
+    )
+
+
+def _map_coo(move: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    return coo_like(tensor, *map(move, coo_parts(tensor)))
 
 
 def _for_cpu(call: Call) -> Call:
