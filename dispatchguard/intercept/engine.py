@@ -15,7 +15,7 @@ from dispatchguard._torch.operators import EXPLICIT
 from dispatchguard.errors import GuardError
 from dispatchguard.intercept import refusals
 from dispatchguard.intercept.messages import error_for
-from dispatchguard.intercept.op_cache import OpCaches
+from dispatchguard.intercept.op_cache import OpCaches, key_of
 from dispatchguard.intercept.state import thread
 from dispatchguard.policy.decide import Verdict, decide, involves_device, is_resident
 from dispatchguard.policy.fast_path import holds_for_signature
@@ -24,6 +24,7 @@ from dispatchguard.policy.ops.names import keys_of, op_key, plain
 from dispatchguard.policy.ops.roles import Role
 from dispatchguard.policy.ops.signatures import EXACT, SIGNATURE, Grain
 from dispatchguard.policy.policy import Policy
+from dispatchguard.policy.rules.schema import DtypeGap
 from dispatchguard.remedies import float64
 from dispatchguard.remedies.actions import RunGuarded, run_remedy
 from dispatchguard.remedies.cpu.fallback import raise_if_cpu_refuses, transfer_for
@@ -106,7 +107,7 @@ class Engine:
             if not involves_device(self.policy, call):
                 # A signature tells the CPU from the device, but not a meta tensor.
                 return SIGNATURE if all(tensor.is_cpu for _, tensor in call.tensors) else None
-            if self.checker and self.checker.is_pending(call):
+            if key_of(call, SIGNATURE) is None or (self.checker and self.checker.is_pending(call)):
                 return None
             if self.options.float64 == "float32" and call.op.packet == "aten.set_":
                 return None  # metadata does not show that its tensor was lowered
@@ -169,6 +170,8 @@ class Engine:
             if verdict.action in ("reject", "oversize", "no float64") or self._forbids_cpu(call, verdict):
                 self.recorder.record(op.name, entry, "reject", verdict.detail)
                 raise error_for(call, verdict)
+            if isinstance(entry, DtypeGap) and _is_sparse(call):
+                self.track(self.policy, None)  # a sparse tensor allocates inside its constructor, where only hooks see
             result, bytes_moved = self.attempt(call, interceptor, verdict, skip)
             if result is NotImplemented:
                 return self._try_the_next(call, interceptor, verdict, skip | {entry.id})
@@ -234,3 +237,7 @@ def _as_final(work: Callable[[], Any]) -> Any:
     except Exception as error:
         refusals.mark_not_retryable(error)
         raise
+
+
+def _is_sparse(call: Call) -> bool:
+    return "sparse" in call.op.packet or any(tensor.is_sparse for _, tensor in call.tensors)

@@ -15,6 +15,7 @@ from dispatchguard.intercept.hooks.wrapped_numbers import TENSOR_OVERLOADS, call
 from dispatchguard.intercept.op_cache import FastPath, key_of
 from dispatchguard.intercept.state import raise_if_from_user, thread
 from dispatchguard.policy.ops.call import NUMBERS, Call, with_wrapped_numbers
+from dispatchguard.policy.ops.roles import ALLOCATIONS
 from dispatchguard.policy.ops.signatures import EXACT, SIGNATURE, compile_function, key_function, key_source
 
 # A call that has been seen before runs these lines and no other Python.
@@ -94,7 +95,7 @@ class Hook:
             # That is this hook, even once it is removed, so a Python original could never be reached.
             with modes_lifted():
                 return self.function(*(args[1:] if args and isinstance(args[0], KeySet) else args), **kwargs)
-        if thread.own_work().is_unguarded:
+        if thread.own_work().is_unguarded and self.op.packet not in ALLOCATIONS:
             return self.redispatch(Call(self.op, args, kwargs))
         call = Call(self.op, args, kwargs).readable()
         is_clear = self._learn(call)

@@ -11,6 +11,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from dispatchguard._torch.tensors import coo_parts
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.state import thread
 from dispatchguard.policy.decide import gap_of
@@ -27,6 +28,7 @@ class LiveTensorTracker:
         self._last_added = time.monotonic()
 
     def add(self, tensor: Tensor | None) -> None:
+        tensor = coo_parts(tensor)[1] if tensor is not None and tensor.is_sparse else tensor
         if tensor is not None and tensor.layout is torch.strided:
             # Not a WeakSet: its callback is Python code, and a KeyboardInterrupt that lands there is lost.
             self._storages.add(weakref.ref(tensor.untyped_storage(), self._storages.discard))

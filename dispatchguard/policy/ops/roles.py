@@ -40,9 +40,9 @@ NOT_JOBS = aten(
 )
 # On a sparse COO tensor these touch no values.
 SPARSE_METADATA = aten(
-    "_indices _values indices values _nnz sparse_dim dense_dim _dimI _dimV is_coalesced _coalesced_ copy_sparse_to_sparse_ "
+    "_indices _values indices values _nnz sparse_dim dense_dim _dimI _dimV is_coalesced _coalesced_ "
     "_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors sparse_resize_ sparse_resize_and_clear_ "
-    "resize_as_sparse_ empty_like copy_ permute unsqueeze view_as_real view_as_complex"
+    "resize_as_sparse_ copy_sparse_to_sparse_ empty_like copy_ permute unsqueeze view_as_real view_as_complex"
 )
 # These update their running statistics although their schemas do not say so.
 _NORMS_THAT_WRITE = aten(
