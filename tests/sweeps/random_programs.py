@@ -45,9 +45,10 @@ _ELEMENTWISE = """
     lt({a}, {k}); bitwise_and({a}, {b}); bitwise_not({a}); logical_not({a}); lerp({a}, {b}, 0.5); float_power({a}, 2)
     addcmul({a}, {b}, {c}); heaviside({a}, {b}); conj_physical({a})
 """
+# Not tril: with a permuted `out`, the CPU's kernel writes out of bounds.
 _WITH_OUT = """
     sum({a}, {dim}); sum({a}, {dim}, keepdim=True, dtype={dtype}); mean({a}, {dim}); amax({a}, {dim}); var({a}, {dim})
-    argmax({a}, {dim}); all({a}, {dim}); prod({a}, {dim}); cumsum({a}, {dim}); logcumsumexp({a}, {dim}); tril({a})
+    argmax({a}, {dim}); all({a}, {dim}); prod({a}, {dim}); cumsum({a}, {dim}); logcumsumexp({a}, {dim})
     cat([{a}, {b}], {dim}); stack([{a}, {b}], {dim}); matmul({a}, {right}); matmul({a}, {a}.mT); pow(2.0, {a})
     addmm({bias}, {a}, {right}, beta={k}); baddbmm({bias}, {a}, {right}, beta={k}); where({mask}, {a}, {b})
     index_select({a}, {dim}, {index}); masked_select({a}, {mask}); nonzero({a}); diff({a}); softmax({a}, {dim})
@@ -55,7 +56,8 @@ _WITH_OUT = """
 """
 _OTHERS = """
     {r} = {a}.clone(); {r} = {a}.flip({dim}); {r} = {a}.roll(1, {dim}); {r} = {a}.repeat(2, *[1] * {a}.dim())
-    {r} = {a}[{mask}]; {r} = {a}.sum(); {r} = F.pad({a}, (1, -1)); {r} = torch.zeros_like({a}); {r} = 2.0 ** {a}
+    {r} = {a}[{mask}]; {r} = {a}.sum(); {r} = {a}.tril()
+    {r} = F.pad({a}, (1, -1)); {r} = torch.zeros_like({a}); {r} = 2.0 ** {a}
     {r} = {a}.new_ones((0, 2)); {r} = {a}.cpu().clone().to(device); {r} = {a}.to("cpu", {dtype}, copy=True).to(device)
     {r} = F.linear({a}, {right}.mT, {bias}); {r} = F.layer_norm({a}, {a}.shape[-1:]); {r} = F.mse_loss({a}, {b})
     {r} = F.batch_norm({a}, {channels}, {channels2}, training=True); {r} = F.conv1d({a}, {kernel}, padding=1)
