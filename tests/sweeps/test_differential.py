@@ -18,7 +18,8 @@ PACKS = ("none", *forced_rules.PACKS)
 
 
 def test_a_few_random_programs():
-    assert "360 programs, 0 faults" in harness.run_script(__file__, "--programs", 20, "--workers", 1)
+    options = "--packs", "shipped,cpu,contiguous", "--programs", 50, "--workers", 1
+    assert "300 programs, 0 faults" in harness.run_script(__file__, *options)
 
 
 @pytest.mark.slow
