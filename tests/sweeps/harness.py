@@ -23,8 +23,8 @@ INTERCEPTORS = ("mode", "hooks")  # guard() and enable()
 # A threshold is a constant of these packages that is a large power of two. The sweeps' tensors pass a small value.
 _THRESHOLD_HOMES = ("dispatchguard.remedies", "dispatchguard.verification")
 _LEAST_THRESHOLD, _SMALL = 1 << 14, 32
-_SMALL_BY_NAME = {"CHUNK_BYTES": 256}
-_NOT_THRESHOLDS = {"_MAX_DRAWS", "_EXACT_IN_FLOAT32"}
+_SMALL_BY_NAME = {"CHUNK_BYTES": 256, "TARGET_ELEMENTS": 16, "MAX_ELEMENTS": 256}
+_NOT_THRESHOLDS = {"_MAX_DRAWS", "_EXACT_IN_FLOAT32", "_MAX_BYTES", "_MAX_SIGNATURES"}
 
 
 def listed(text: str) -> tuple[str, ...]:

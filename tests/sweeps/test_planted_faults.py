@@ -32,11 +32,12 @@ def _find_leads(entry, dtype, channel):
     channel.send(planted_faults.leads(entry, dtype, channel.note))
 
 
-def _plant(kernel, leads, interceptors, channel):
+def _plant(kernel, leads, given, channel):
     import planted_faults
 
-    for verdict in planted_faults.verdicts(kernel, leads, interceptors, channel.note):
-        channel.send(verdict)
+    with harness.small_thresholds(given.small_thresholds):
+        for verdict in planted_faults.verdicts(kernel, leads, given.interceptors, channel.note):
+            channel.send(verdict)
 
 
 def sweep(given):
@@ -52,7 +53,7 @@ def sweep(given):
             for (kernel, condition), each in found.items() if isinstance(found, dict) else ():
                 leads[kernel][condition] = sorted(leads[kernel][condition] + each)[:_MOST_LEADS]
         kernels = [kernel for kernel in sorted(leads) if kernel in given.kernels or not given.kernels][:: given.every]
-        pool.tasks.extend(partial(_plant, kernel, dict(leads[kernel]), given.interceptors) for kernel in kernels)
+        pool.tasks.extend(partial(_plant, kernel, dict(leads[kernel]), given) for kernel in kernels)
         for task, message in pool.results():
             if isinstance(message, Crash) and message.note is None:
                 print(f"not swept: {task.args[0]}, where the bare device {message.how}: {message.said}")
@@ -70,6 +71,7 @@ def main():
     parser.add_argument("--kernels", type=harness.listed, default=(), help="kernels to break: a,b")
     parser.add_argument("--every", type=int, default=1, help="break only each nth kernel")
     parser.add_argument("--interceptors", type=harness.listed, default=harness.INTERCEPTORS)
+    parser.add_argument("--small-thresholds", action="store_true", help="so that samples are checked by slices")
     parser.add_argument("--workers", type=int, default=2)
     given = parser.parse_args()
     if unknown := {*given.interceptors} - {*harness.INTERCEPTORS}:
