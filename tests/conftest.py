@@ -78,3 +78,24 @@ def rule_file(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def breaks(ledger):
+    """Plants a fault for the length of the test."""
+    broken = []
+
+    def plant(op, dtype=torch.float32, how="wrong"):
+        broken.append((op, dtype))
+        ledger.break_op(op, dtype, how)
+
+    yield plant
+    for op, dtype in broken:
+        ledger.break_op(op, dtype, "")
+
+
+@pytest.fixture
+def stand_in(ledger):
+    if ledger is simulator:
+        pytest.skip("needs the stand-in, which a C++ compiler builds: see tests/standin/README.md")
+    return ledger

@@ -11,19 +11,6 @@ import dispatchguard
 from dispatchguard import GuardError
 
 
-@pytest.fixture
-def breaks(ledger):
-    broken = []
-
-    def plant(op, dtype=torch.float32, how="wrong"):
-        broken.append((op, dtype))
-        ledger.break_op(op, dtype, how)
-
-    yield plant
-    for op, dtype in broken:
-        ledger.break_op(op, dtype, "")
-
-
 def alarms(guard):
     return [event for event in guard.report.events if event.rule == "verify"]
 

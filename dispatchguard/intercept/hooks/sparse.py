@@ -13,7 +13,8 @@ from dispatchguard.remedies.cpu.transfer import layout_error
 _FACTORIES = {
     "SparseCsr": "empty.memory_format _sparse_compressed_tensor_with_dims _sparse_compressed_tensor_unsafe "
     "sparse_compressed_tensor.comp_plain_value sparse_compressed_tensor.comp_plain_value_size".split(),
-    "Quantized": "empty.memory_format empty_quantized _empty_affine_quantized _empty_per_channel_affine_quantized".split(),
+    "Quantized": "empty.memory_format empty_quantized _empty_affine_quantized "
+    "_empty_per_channel_affine_quantized".split(),
 }
 
 
