@@ -2,9 +2,12 @@
 
 import logging
 import os
+import shutil
 import sys
+import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +16,8 @@ from dispatchguard import simulator
 
 
 def pytest_configure(config):
+    os.environ["DISPATCHGUARD_CACHE"] = tempfile.mkdtemp(prefix="dispatchguard-")
+    config.add_cleanup(partial(shutil.rmtree, os.environ["DISPATCHGUARD_CACHE"]))
     logging.getLogger("dispatchguard").setLevel(logging.ERROR)
 
 
@@ -38,13 +43,14 @@ def race(benchmark):
     The last one is the subject, which pytest-benchmark's own table shows.
     """
 
-    def run(contenders, rounds=20, tries=1):
+    def run(contenders, rounds=20, tries=1, warm_ups=1):
         pairs = {name: each if isinstance(each, tuple) else (nullcontext, each) for name, each in contenders.items()}
         best = dict.fromkeys(pairs, float("inf"))
         for _ in range(rounds):
             for name, (context, function) in pairs.items():
                 with context():
-                    function()  # warms what entering the context has reset
+                    for _ in range(warm_ups):  # entering the context gives trusted ops their hooks back
+                        function()
                     best[name] = min(best[name], *(_seconds(function) for _ in range(tries)))
         context, function = list(pairs.values())[-1]
         with context():

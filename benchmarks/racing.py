@@ -1,5 +1,6 @@
 """Helpers that benchmarks share."""
 
+import threading
 from contextlib import contextmanager
 
 import dispatchguard
@@ -22,3 +23,24 @@ def repeated(function, times):
             function()
 
     return run
+
+
+def guard_as_for(release, **options):
+    """A guard whose packs hold as they would on another torch release."""
+    guard = dispatchguard.guard(**options)
+    for_target = guard._policy
+    guard._policy = lambda target: for_target(target._replace(torch=release))
+    return guard
+
+
+@contextmanager
+def beside_a_thread(context):
+    """An idle one is enough to keep every hook in."""
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait)).start()
+    try:
+        with context():
+            yield
+    finally:
+        done.set()
+        thread.join()

@@ -82,6 +82,8 @@ def test_compiled_model_beside_unguarded(race, figure, options, workload):
 
     block, process = dispatchguard.guard(**options), dispatchguard.guard(**options)
     contexts = {"unguarded": nullcontext, "guard()": lambda: block, "enable()": partial(enabled, process)}
-    times = race({way: (context, repeated(step, 10)) for way, context in contexts.items()}, rounds=8)
+    times = race(
+        {way: (context, repeated(step, 10)) for way, context in contexts.items()}, rounds=6, tries=2, warm_ups=3
+    )
     for way in ("guard()", "enable()"):
         figure("compiled", workload, way, times[way] / times["unguarded"])

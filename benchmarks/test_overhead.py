@@ -1,18 +1,19 @@
-"""What the guard adds to healthy code, as a share of what an empty dispatch mode adds."""
+"""What the guard adds to healthy code, warm and with default options."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
-from racing import enabled
+import torch
+from racing import beside_a_thread, enabled, guard_as_for
 from torch.utils._python_dispatch import TorchDispatchMode
-from workloads import WORKLOADS
+from workloads import FULL_SIZE, WORKLOADS
 
 import dispatchguard
 
 TABLE = "overhead"
-# The rules that hook ops which would otherwise be trusted.
-ARITHMETIC_RULES = ["mps-cpu-scalar-offset", "mps-cpu-scalar-offset-compare", "mps-unsigned-arithmetic"]
+NEWEST = "2.16.0"
+WARM = {"rounds": 5, "tries": 6, "warm_ups": 12}
 
 
 class EmptyMode(TorchDispatchMode):
@@ -21,20 +22,20 @@ class EmptyMode(TorchDispatchMode):
 
 
 def shares(race, work, contexts):
-    times = race(
-        {name: (context, work) for name, context in {"plain": nullcontext, "empty": EmptyMode, **contexts}.items()}
-    )
+    contexts = {"plain": nullcontext, "empty": EmptyMode, **contexts}
+    times = race({name: (context, work) for name, context in contexts.items()}, **WARM)
     plain, empty = times.pop("plain"), times.pop("empty")
     return {"empty mode / plain": empty / plain} | {name: (t - plain) / (empty - plain) for name, t in times.items()}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_on_the_device(race, figure, device, options, name):
-    block = dispatchguard.guard(**options)
+    block, newest = dispatchguard.guard(**options), partial(enabled, guard_as_for(NEWEST, **options))
     contexts = {
         "guard()": lambda: block,
-        "enable(), arithmetic trusted": partial(enabled, dispatchguard.guard(**options, ignore=ARITHMETIC_RULES)),
-        "enable()": partial(enabled, dispatchguard.guard(**options)),
+        "enable(), 2.13": partial(enabled, guard_as_for("2.13.0", **options)),
+        "enable(), 2.16": newest,
+        "2.16, with threads": partial(beside_a_thread, newest),
     }
     for column, share in shares(race, WORKLOADS[name](device), contexts).items():
         figure(TABLE, name, column, share)
@@ -42,6 +43,30 @@ def test_on_the_device(race, figure, device, options, name):
 
 def test_on_the_cpu(race, figure, options):
     block = dispatchguard.guard(**options)
-    contexts = {"guard()": lambda: block, "enable()": partial(enabled, dispatchguard.guard(**options))}
+    contexts = {"guard()": lambda: block, "enable(), 2.16": partial(enabled, guard_as_for(NEWEST, **options))}
     for column, share in shares(race, WORKLOADS["Llama decoding"]("cpu"), contexts).items():
         figure(TABLE, "Llama decoding on the CPU", column, share)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_full_size(race, figure, device, options, name):
+    newest = partial(enabled, guard_as_for(NEWEST, **options))
+
+    @contextmanager
+    def with_a_table():
+        with newest():
+            table = torch.ones(4, dtype=torch.float64, device=device)
+            yield
+            del table
+
+    contexts = {
+        "plain": nullcontext,
+        "enable(), 2.13": partial(enabled, guard_as_for("2.13.0", **options)),
+        "enable(), 2.16": newest,
+        "2.16, one float64 tensor alive": with_a_table,
+    }
+    work = FULL_SIZE[name](device)
+    times = race({way: (context, work) for way, context in contexts.items()}, rounds=4, tries=4, warm_ups=8)
+    for way in list(contexts)[1:]:
+        figure("full-size", name, way, times[way] / times["plain"])

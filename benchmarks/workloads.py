@@ -1,5 +1,6 @@
 """Launch-bound work: models so narrow that dispatch, not arithmetic, takes the time."""
 
+import real_models
 import torch
 import torch.nn.functional as F
 import transformers
@@ -9,6 +10,13 @@ _NARROW = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, 
 LANGUAGE_MODELS = {
     "Llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=64, **_NARROW)),
     "GPT-2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **_NARROW)),
+    "Qwen3": lambda: transformers.Qwen3ForCausalLM(
+        transformers.Qwen3Config(intermediate_size=64, head_dim=8, num_key_value_heads=2, **_NARROW)
+    ),
+    "full GPT-2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config()),
+    "full Llama": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_key_value_heads=4)
+    ),
     "OPT": lambda: transformers.OPTForCausalLM(transformers.OPTConfig(ffn_dim=64, **_NARROW)),
 }
 
@@ -21,9 +29,10 @@ def single_op(compute):
     return build
 
 
-def decoding(name, mode=torch.no_grad):
+def decoding(name, mode=torch.no_grad, dtype=torch.float32):
     def build(device):
-        model, prompt = LANGUAGE_MODELS[name]().eval().to(device), torch.arange(4, device=device)[None]
+        with torch.device(device):
+            model, prompt = LANGUAGE_MODELS[name]().eval().to(dtype), torch.arange(4)[None]
 
         @mode()
         def decode():
@@ -63,20 +72,27 @@ def image_training(device):
     return _training(model, lambda: model(images, labels=labels).loss)
 
 
+def resnet18_training(device):
+    model, images = real_models.resnet18().train().to(device), torch.randn(32, 3, 224, 224, device=device)
+    labels = torch.arange(32, device=device)
+    return _training(model, lambda: model(images, labels=labels).loss)
+
+
+FULL_SIZE = {
+    "GPT-2 decoding": decoding("full GPT-2"),
+    "Llama 1.1B decoding, bfloat16": decoding("full Llama", dtype=torch.bfloat16),
+    "ResNet-18 training, batch 32": resnet18_training,
+}
 WORKLOADS = {
     "op: add": single_op(lambda x: x + x),
-    "op: times a number": single_op(lambda x: x * 2.5),
-    "op: relu": single_op(torch.relu),
-    "op: transpose": single_op(torch.t),
     "op: linear": single_op(lambda x: F.linear(x, x)),
-    "op: softmax": single_op(lambda x: x.softmax(1)),
-    "op: cat": single_op(lambda x: torch.cat([x, x])),
     "op: to half": single_op(lambda x: x.half()),
     "op: zeros": single_op(lambda x: torch.zeros(4, device=x.device)),
     "Llama decoding": decoding("Llama"),
     "Llama decoding, inference mode": decoding("Llama", torch.inference_mode),
     "GPT-2 decoding": decoding("GPT-2"),
     "OPT decoding": decoding("OPT"),
+    "Qwen3 decoding, bfloat16": decoding("Qwen3", dtype=torch.bfloat16),
     "Llama training": language_training("Llama"),
     "GPT-2 training": language_training("GPT-2"),
     "ResNet training": image_training,

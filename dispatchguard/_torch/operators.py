@@ -17,7 +17,7 @@ is_dispatched = private("_C._dispatch_has_kernel")  # TorchScript adds overloads
 _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
 _dump = private("_C._dispatch_dump")
 # Converting a string on the way in is slower, and imports, which fails at interpreter exit.
-_key_named = cache(private("_C._dispatch_key_parse"))
+_key_named = cache(partial(getattr, torch.DispatchKey))
 _find_schema = private("_C._dispatch_find_schema_or_throw")
 _call_boxed = private("_C._dispatch_call_boxed")
 _takes_numbers = private("_C._should_allow_numbers_as_tensors")

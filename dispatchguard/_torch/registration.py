@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from dispatchguard._torch import private
 from dispatchguard._torch.operators import has_kernel, hooks_without_kernel
 
 # Not torch.library.Library, which walks the stack for each instance and refuses a second kernel for a key.
 _library = private("_C._dispatch_library")
-_parse_key = private("_C._parse_dispatch_key")
 _computed_kernel = private("_C._dispatch_get_computed_kernel_for_dispatch_key")
 
 KERNEL_WAS_REMOVED = "has been invalidated"
@@ -29,13 +30,13 @@ def overriding_quietly() -> Iterator[None]:
 
 
 def has_dispatch_key(name: str) -> bool:
-    return _parse_key(name) is not None
+    return hasattr(torch.DispatchKey, name)
 
 
 def kernel_for(qualified_name: str, dispatch_key: str) -> Callable[..., Any] | None:
     """What the dispatcher would run now, as a function of a key set and the op's arguments."""
     try:
-        return _computed_kernel(qualified_name, dispatch_key).call_boxed
+        return _computed_kernel(qualified_name, getattr(torch.DispatchKey, dispatch_key)).call_boxed
     except RuntimeError:
         return None
 
@@ -49,7 +50,7 @@ class Registration:
             hooks_without_kernel.add(self._place)
         namespace, _, name = qualified_name.partition("::")
         self._library = _library("IMPL", namespace, "")
-        self._library.impl(name, dispatch_key, function, with_keyset)
+        self._library.impl(name, getattr(torch.DispatchKey, dispatch_key), function, with_keyset)
 
     def remove(self) -> None:
         _retired.append(kernel_for(*self._place))

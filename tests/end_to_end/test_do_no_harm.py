@@ -154,7 +154,7 @@ def test_a_librarys_op_always_gets_its_true_operands(protect, device, library, s
     positive = library("positive(Tensor x, Tensor unused) -> Tensor", lambda x, unused: x[x > 0])
     twice = library("twice(Tensor x, Tensor(a!)? extra) -> Tensor", lambda x, extra: x * 2)
     grow = library(
-        "grow(Tensor(a!) x, Tensor(b!) log) -> ()", lambda x, log: (x.add_(1), log.resize_(9).zero_()) and None
+        "grow(Tensor(a!) x, Tensor(b!) log) -> ()", lambda x, log: [x.add_(1), log.resize_(9).zero_()].clear()
     )
 
     def compute(device):

@@ -152,6 +152,7 @@ def sparse_adam(device, dtype):
         lambda d, dtype: torch.smm(sparse(d, dtype), sample(4, 2, dtype=dtype, device=d)),
         lambda d, dtype: sparse(d, dtype).mul_(2).add_(sparse(d, dtype)),
         lambda d, dtype: torch.zeros(3, 3, dtype=dtype).to_sparse().to(d).sin(),
+        lambda d, dtype: torch.sparse.mm(sparse(d, dtype).to_sparse_csr(), sample(4, 2, dtype=dtype, device=d), "mean"),
         sparse_adam,
     ],
 )

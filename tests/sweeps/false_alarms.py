@@ -107,6 +107,7 @@ def _measure(name, task, given, cache, is_second):
         first = _timed(step := start(), device)
         facts["checks"] = checks.taken()
         if not is_second:
+            step(), checks.taken()  # a result of zeros proves little, so its signature is checked three times
             facts["checked"] = (*first, *_traffic(step, device))
             facts["warm checks"] = checks.taken()
     return facts | {"alarms": harness.alarms_in(guard.report)}

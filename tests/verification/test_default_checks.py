@@ -278,7 +278,8 @@ def test_the_command_shows_saves_and_clears(protect, device, breaks, ledger, nex
     with protect():
         sample(3, 4, device=device).cumsum(0), sample(3, 4, device=device).T.cumsum(0)
     (tmp_path / "cache" / "mine.txt").write_text("mine")
-    assert main(["cache"]) == main(["cache", "--save", str(saved := tmp_path / "found.toml")]) == 0
+    saved = tmp_path / "found.toml"
+    assert main(["cache"]) == main(["cache", "--save", str(saved)]) == 0
     assert "aten.cumsum | wrong | contiguous" in capsys.readouterr().out
     (rule,) = tomllib.loads(saved.read_text())["rule"]
     assert (rule["ops"], rule["operand"]) == (["aten.cumsum"], {"contiguous": False})

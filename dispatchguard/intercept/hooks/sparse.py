@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from dispatchguard._torch.operators import is_dispatched, names_with_kernel
+from dispatchguard._torch.operators import has_kernel, is_dispatched, names_with_kernel
 from dispatchguard._torch.registration import Registration, has_dispatch_key
 from dispatchguard.policy.ops.names import keys_of
 from dispatchguard.policy.ops.roles import ALLOCATIONS, NOT_JOBS, SPARSE_METADATA
@@ -18,12 +19,17 @@ _FACTORIES = {
 }
 
 
-def coo_hooks(dispatch_key: str) -> tuple[str, set[str]]:
-    """The key of the device's sparse COO tensors, and the ops that compute on one there or on the CPU."""
-    if not has_dispatch_key(key := f"Sparse{dispatch_key}"):
-        return key, set()
-    names = {*names_with_kernel(key), *names_with_kernel("SparseCPU")}
-    return key, {name for name in names if keys_of(name)[0] not in SPARSE_METADATA | NOT_JOBS | ALLOCATIONS}
+def sparse_ops(dispatch_key: str) -> Iterator[tuple[str, str]]:
+    """The name and key of each op that computes on a sparse tensor, on the device or on the CPU alone."""
+    # A CSR tensor on the CPU and a dense one on the device meet under the device's CSR key.
+    for layout in ("Sparse", "SparseCsr"):
+        if has_dispatch_key(key := f"{layout}{dispatch_key}"):
+            names = {*names_with_kernel(key), *names_with_kernel(f"{layout}CPU")}
+            yield from ((name, key) for name in names if _computes(keys_of(name)[0]))
+
+
+def _computes(packet: str) -> bool:
+    return not any(packet in each for each in (SPARSE_METADATA, NOT_JOBS, ALLOCATIONS))
 
 
 def refuse_other_layouts(dispatch_key: str, device: str) -> list[Registration]:
@@ -35,6 +41,6 @@ def refuse_other_layouts(dispatch_key: str, device: str) -> list[Registration]:
             raise layout_error(kwargs.get("layout") if layout_name == "SparseCsr" else "quantized", device)
 
         if has_dispatch_key(key := f"{layout}{dispatch_key}"):
-            missing = {f"aten::{name}" for name in factories} - set(names_with_kernel(key))
-            registrations += [Registration(name, key, refuse) for name in filter(is_dispatched, missing)]
+            names = filter(is_dispatched, (f"aten::{name}" for name in factories))
+            registrations += [Registration(name, key, refuse) for name in names if not has_kernel(name, key)]
     return registrations

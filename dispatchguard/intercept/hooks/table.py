@@ -161,9 +161,9 @@ class HookTable:
         while self._sparse and not policies:
             self._sparse.pop().remove()
         if policies and not self._sparse:
-            key, names = sparse.coo_hooks(self.key)
+            places = sparse.sparse_ops(self.key)
             with overriding_quietly():
-                self._sparse = [Registration(name, key, Hook(self, name, key).function) for name in names]
+                self._sparse = [Registration(name, key, Hook(self, name, key).function) for name, key in places]
                 self._sparse += sparse.refuse_other_layouts(self.key, policies[0].target.name)
 
     def _add(self, names: Iterable[str]) -> None:

@@ -38,11 +38,12 @@ NOT_JOBS = aten(
     "_resize_output_ _assert_tensor_metadata _has_same_storage_numel "
     "_has_compatible_shallow_copy_type _copy_from _copy_from_and_resize"
 )
-# On a sparse COO tensor these touch no values.
+# On a sparse tensor these touch no values.
 SPARSE_METADATA = aten(
     "_indices _values indices values _nnz sparse_dim dense_dim _dimI _dimV is_coalesced _coalesced_ "
     "_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors sparse_resize_ sparse_resize_and_clear_ "
-    "resize_as_sparse_ copy_sparse_to_sparse_ empty_like copy_ permute unsqueeze view_as_real view_as_complex"
+    "resize_as_sparse_ copy_sparse_to_sparse_ empty_like copy_ permute unsqueeze view_as_real view_as_complex "
+    "crow_indices col_indices ccol_indices row_indices select resize_"
 )
 # These update their running statistics although their schemas do not say so.
 _NORMS_THAT_WRITE = aten(

@@ -47,7 +47,7 @@ class HostTransfer:
     ) -> Any:
         """Runs `kernel` on host versions of the call's tensors. `ready` has some, by the original's id."""
         hosts = self._host_tensors(call, ready or {}, may_alias)
-        stays_on_host = call.device is not None and call.device.type == "cpu"
+        stays_on_host = (call.device is not None and call.device.type == "cpu") or _compresses_on_mps(call)
         try:
             return run_with_substitutes(
                 call,
@@ -178,6 +178,11 @@ def layout_error(layout: object, device: str) -> GuardError:
         f"{device} cannot hold a {str(layout).removeprefix('torch.')} tensor. "
         "Keep it on the CPU, or use a dense tensor or a sparse COO one (`to_sparse()`)."
     )
+
+
+def _compresses_on_mps(call: Call) -> bool:
+    """MPS has no CSR. PyG converts each COO matrix to that before it multiplies, and the product can come back."""
+    return call.op.packet == "aten._to_sparse_csr" and call["self"].is_sparse and call["self"].is_mps
 
 
 def _map_coo(move: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
