@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -77,7 +78,8 @@ def sweep(given):
         pack, interceptor = settings[(number := next(numbers)) % len(settings)]
         return Batch(number, given.programs, interceptor, pack, rules[pack])
 
-    with Pool(harness.start_worker, given.workers, timeout=60, may_fork=False) as pool:
+    # After Ctrl-C, what has been found is still shown.
+    with suppress(KeyboardInterrupt), Pool(harness.start_worker, given.workers, timeout=60, may_fork=False) as pool:
         pool.tasks.extend(next_batch() for _ in range(len(settings) if given.batch is None else 1))
         for batch, message in pool.results():
             if isinstance(message, Done):
