@@ -28,6 +28,7 @@ from dispatchguard.policy.rules.schema import DtypeGap
 from dispatchguard.remedies import float64
 from dispatchguard.remedies.actions import RunGuarded, run_remedy
 from dispatchguard.remedies.cpu.fallback import raise_if_cpu_refuses, transfer_for
+from dispatchguard.remedies.foreach import member_calls
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Settings
 
@@ -172,6 +173,9 @@ class Engine:
                 raise error_for(call, verdict)
             if isinstance(entry, DtypeGap) and _is_sparse(call):
                 self.track(self.policy, None)  # a sparse tensor allocates inside its constructor, where only hooks see
+            if is_foreach and entry in self.policy.rules and (members := member_calls(call)):
+                results = [self.handle(member, interceptor) for member in members]
+                return list(tensors_in(results)) if op.result_count else None
             result, bytes_moved = self.attempt(call, interceptor, verdict, skip)
             if result is NotImplemented:
                 return self._try_the_next(call, interceptor, verdict, skip | {entry.id})
@@ -212,6 +216,8 @@ class Engine:
             return interceptor.redispatch(call)
         if verdict is None or verdict == declined:
             verdict = declined._replace(action="cpu")
+        if declined.action == "decompose" and self._forbids_cpu(call, verdict) and call.op.has_kernel("CPU"):
+            _as_final(partial(thread.run_as_own, partial(raise_if_cpu_refuses, call)))  # a recipe declines mistakes too
         return self.apply(call, interceptor, verdict, skip)
 
     def _track_results(self, result: Any) -> torch.dtype | None:

@@ -53,7 +53,8 @@ def result_order(call: Call, shape: Sequence[int]) -> Order | None:
         return None if asked == torch.contiguous_format else channels_last
     if packet in _LIKE_SELF or (packet == "aten.constant_pad_nd" and max(call["pad"], default=0) <= 0):
         return _iteration_order([call["self"]], shape)
-    if is_elementwise(call.op) or packet in _LEADING_OPERAND:
+    is_one_member = packet.startswith("aten._foreach_") and packet != "aten._foreach_mm" and len(call["self"]) == 1
+    if is_elementwise(call.op) or packet in _LEADING_OPERAND or is_one_member:
         leading = [call[_LEADING_OPERAND[packet]]] if packet in _LEADING_OPERAND else []
         return _iteration_order([*tensors_in(leading), *call.operands], shape)
     if not _FOLLOWS_MEMORY_FORMAT.search(packet):
