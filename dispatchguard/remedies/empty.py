@@ -17,7 +17,7 @@ from torch import Tensor
 from dispatchguard._torch.operators import find_operator
 from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.roles import SELECTORS
-from dispatchguard.policy.ops.shapes import result_shape, shape_function, span
+from dispatchguard.policy.ops.shapes import span
 from dispatchguard.remedies import raw_bytes
 from dispatchguard.remedies.cpu.fallback import cpu_kernel, refuse_mixed_devices, run_on_cpu
 from dispatchguard.remedies.cpu.transfer import HostTransfer
@@ -32,8 +32,9 @@ _SCATTERS = frozenset(
 _PRODUCT_SUMS = frozenset({"addmm", "addmv", "addbmm", "baddbmm"})
 # With an empty operand, their results do not depend on the other floating-point operands' values.
 _VALUE_FREE = frozenset(
-    "mm bmm mv dot vdot linear_backward embedding index_select index gather take masked_select _embedding_bag "
-    "_embedding_bag_forward_only bucketize searchsorted isin equal".split()
+    "mm bmm mv dot vdot embedding index_select index gather take masked_select _embedding_bag topk repeat "
+    "_embedding_bag_forward_only bucketize searchsorted isin equal _cdist_forward grid_sampler_2d grid_sampler_3d "
+    "native_layer_norm native_layer_norm_backward".split()
 )
 _LARGE_BYTES = 1 << 16
 
@@ -58,7 +59,8 @@ def short_circuit(call: Call, transfer: HostTransfer) -> Any:
         return RunGuarded(call.replace(save_mean=None, save_invstd=None).run)  # eval mode ignores these placeholders
     if name in _SCATTERS and not has_out and call["self"].numel():
         _on_zeros(_in_place_form(call, name), transfer)  # for its errors alone
-        return call["self"] if call.op.written else RunGuarded(call["self"].clone)
+        layout = torch.contiguous_format if call.op.is_structured or name == "masked_scatter" else torch.preserve_format
+        return call["self"] if call.op.written else RunGuarded(partial(call["self"].clone, memory_format=layout))
     if name in _PRODUCT_SUMS and not has_out and call["self"].nbytes > _LARGE_BYTES:
         return RunGuarded(partial(_scaled_self, call, _on_zeros(call, transfer).shape))
     placeholders = _zero_placeholders(call) if _is_value_free(call, name) else {}
@@ -68,10 +70,16 @@ def short_circuit(call: Call, transfer: HostTransfer) -> Any:
 def _is_value_free(call: Call, name: str) -> bool:
     if name in _VALUE_FREE or name in _PRODUCT_SUMS or "pointwise" in call.op.tags:
         return not (name in _PRODUCT_SUMS and call["self"].nbytes > _LARGE_BYTES)
-    if name in ("linear", "convolution", "convolution_backward", "native_layer_norm", "native_layer_norm_backward"):
-        return not call["input"].numel() and 0 in (result_shape(call, shape_function(call.op)) or (0,))
-    # With no queries or no keys. With heads of size 0, it is the mean of the values.
-    return "attention" in name and "backward" not in name and 0 in (call["query"].shape[-2], call["key"].shape[-2])
+    # With no input features, these give the bias, and the bias has a gradient.
+    if name == "linear":
+        return 0 in (*call["input"].shape[:-1], *call["weight"].shape[:-1])
+    if name == "convolution":
+        return 0 in call["input"].shape[:1]
+    if name in ("linear_backward", "convolution_backward"):
+        return not call["grad_output"].numel()
+    if name.startswith("_scaled_dot_product") and "backward" not in name:
+        return 0 in (*call["query"].shape[-2:-1], *call["key"].shape[-2:-1])  # heads of size 0 give the values' mean
+    return False
 
 
 def _cpu_reference(call: Call) -> Any:

@@ -34,7 +34,7 @@ _SIZES = (0, 1, 1, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5, 5, 8)
 _VIEWS = """
     {a}.transpose({dim}, {dim2}); {a}[1:]; {a}[..., ::2]; {a}[:0]; {a}.select({dim}, -1); {a}.unsqueeze({dim})
     {a}.expand(2, *{a}.shape); {a}.view(-1); {a}.reshape(-1); {a}.diagonal(); {a}.conj(); {a}.conj().imag; {a}.real
-    torch.view_as_real({a}); {a}.view({dtype}); {a}.detach(); {a}.contiguous(); {a}.to({dtype}); {a}.to({dtype})
+    torch.view_as_real({a}); {a}.view({view_dtype}); {a}.detach(); {a}.contiguous(); {a}.to({dtype}); {a}.to({dtype})
     {a}.movedim(0, -1); {a}.contiguous(memory_format=torch.channels_last); {a}.unfold({dim}, 2, 2)
 """
 # These also run with out=, and in place where torch has that.
@@ -43,7 +43,7 @@ _ELEMENTWISE = """
     div({a}, 2, rounding_mode="floor"); mul({a}, {on_cpu}); lt({a}, {on_cpu}); pow({a}, 2); neg({a}); abs({a})
     exp({a}); sigmoid({a}); tanh({a}); clamp({a}, -1, 2); clamp({a}, {b}, {c}); maximum({a}, {b}); eq({a}, {b})
     lt({a}, {k}); bitwise_and({a}, {b}); bitwise_not({a}); logical_not({a}); lerp({a}, {b}, 0.5); float_power({a}, 2)
-    addcmul({a}, {b}, {c}); heaviside({a}, {b}); conj_physical({a})
+    addcmul({a}, {b}, {c}); heaviside({a}, {b}); hypot({a}, {b}); conj_physical({a})
 """
 # Not tril: with a permuted `out`, the CPU's kernel writes out of bounds.
 _WITH_OUT = """
@@ -155,6 +155,10 @@ class _Line(dict[str, Any]):
 
     def dtype(self) -> str:
         return f"torch.{self.random.choice(_DTYPES)}"
+
+    def view_dtype(self) -> str:
+        """Not bool: torch leaves open what a byte other than 0 or 1 means."""
+        return self.dtype().replace("bool", "uint8")
 
     def k(self) -> object:
         return self.random.choice([0, 0, 1, 2, 2, -1, 0.5, 1.5, True, 1j])

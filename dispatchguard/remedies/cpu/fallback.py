@@ -36,11 +36,25 @@ def _vector_norm(call: Call) -> Any:
     return call.run()
 
 
+def _triangle(call: Call) -> Tensor:
+    """`tril` and `triu` step through the batches of `out=` by one stride, and so can write out of bounds."""
+    if (out := call["out"]).dim() <= 3 or out.is_contiguous() or out.shape != call["self"].shape:
+        return call.run()
+    return out.copy_(call.replace(out=out.new_empty(out.shape)).run())
+
+
+_MENDED_KERNELS = {
+    "aten.linalg_vector_norm.default": _vector_norm,
+    "aten.tril.out": _triangle,
+    "aten.triu.out": _triangle,
+}
+
+
 def cpu_kernel(op: Operator) -> Callable[[Call], Any] | None:
     if op.packet in MPS_ONLY_CPU_KERNELS:
         return MPS_ONLY_CPU_KERNELS[op.packet]
-    if op.name == "aten.linalg_vector_norm.default":
-        return _vector_norm
+    if op.name in _MENDED_KERNELS:
+        return _MENDED_KERNELS[op.name]
     return Call.run if any(map(op.has_kernel, ("CPU", EXPLICIT, IMPLICIT, STRUCTURED, "SparseCPU"))) else None
 
 

@@ -75,7 +75,8 @@ class HostTransfer:
             if tensor.layout is not torch.strided:
                 hosts[id(tensor)] = _map_coo(self.download, tensor) if tensor.is_sparse else tensor.cpu()
             elif tensor.numel() == 0:
-                hosts[id(tensor)] = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                nothing = torch.empty(0, dtype=tensor.dtype, device="cpu")
+                hosts[id(tensor)] = nothing.as_strided_(tensor.shape, tensor.stride(), tensor.storage_offset())
             else:
                 by_storage.setdefault(storage_id(tensor), []).append((argument, tensor))
         for sharers in by_storage.values():

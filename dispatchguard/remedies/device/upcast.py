@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from functools import reduce
 from typing import Any
@@ -25,6 +26,7 @@ _WIDER = _FLOATS | _SMALL_INTEGERS | dict.fromkeys((torch.int32, torch.uint32), 
 
 # Their answers depend on the dtype's own spacing or range, so a wider dtype gives a different one.
 _TIED_TO_DTYPE = ("nextafter", "nan_to_num", "uniform", "rand", "random", "randint", "rand_like", "randint_like")
+_SCALAR_TYPES = ("number", "Optional[number]", "Tensor")  # a tensor argument may hold a wrapped number
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MIXES_DTYPES = re.compile(r"_norm|mse_loss|l1_loss|huber_loss|_foreach_|_fused_|_amp_|\.(cat|stack|sum|cumsum)$")
 _ELEMENTWISE_IN_ONE_DTYPE = aten("lerp lerp_ heaviside heaviside_ complex polar _prelu_kernel")
@@ -43,6 +45,8 @@ def upcast(call: Call, entry: Entry) -> Any:
         return NotImplemented
     # In anything but an elementwise op, an int64 result may be an index or a sum, which must not be narrowed.
     if any(_WIDER[dtype] == torch.int64 for dtype in narrow) and "pointwise" not in call.op.tags:
+        return NotImplemented
+    if any(_depends_on_range(call, dtype) for dtype in narrow):
         return NotImplemented
 
     usual = call.get("dtype") or call.get("out_dtype") or call.get("input_dtype") or _promoted(data)
@@ -70,6 +74,21 @@ def upcast(call: Call, entry: Entry) -> Any:
         return result.to(wanted.to_real()) if result.dtype == wide.to_real() else result
 
     return run_with_substitutes(call.replace(**changes), widen, Tensor.copy_, cast_back)
+
+
+def _depends_on_range(call: Call, dtype: torch.dtype) -> bool:
+    """The op wraps or refuses a scalar that the dtype cannot hold, and a complex one promotes it to complex32."""
+    scalars = [call[name] for name, argument in call.op.arguments.items() if argument.type in _SCALAR_TYPES]
+    if dtype is torch.float16 and any(_is_complex(each) for each in (*scalars, *call.operands)):
+        return True
+    if dtype.is_floating_point or dtype.is_complex:
+        return any(type(each) in (int, float) and torch.finfo(dtype).max < abs(each) < math.inf for each in scalars)
+    held = range(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+    return any(type(each) is int and each not in held for each in scalars)
+
+
+def _is_complex(value: Any) -> bool:
+    return value.is_complex() if isinstance(value, Tensor) else isinstance(value, complex)
 
 
 def _may_refuse_its_dtypes(call: Call) -> bool:
