@@ -23,7 +23,9 @@ _NOT_JOBS = {
     "_efficientzerotensor", "_fused_rms_norm",
 }  # fmt: skip
 # On a Mac these reach MPS kernels through code that a Linux build leaves out.
-_EXTRA_JOBS = ["copy_", "convolution", "convolution_backward", "conj_physical_"]
+_EXTRA_JOBS = ["copy_", "convolution", "convolution_backward"]
+if torch.__version__ >= "2.14":  # before that, its stub has no kernel on a Mac either
+    _EXTRA_JOBS.append("conj_physical_")
 _EXTRA_SPARSE_JOBS = {"sparse_mask", "_sparse_mask_projection"}
 _C10_NAMES = {
     torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16", torch.bool: "Bool",

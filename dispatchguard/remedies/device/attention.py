@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.names import aten
+from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
 from dispatchguard.remedies.device.contiguous import run_packed
 from dispatchguard.remedies.device.layout import packed
 from dispatchguard.remedies.device.recipes import CHUNK, DECOMPOSE, Limits, require
@@ -37,6 +38,8 @@ def _attention_in_chunks(call: Call, limits: Limits) -> Any:
 @DECOMPOSE.register(_ATTENTION)
 def _plain_attention(call: Call, limits: Limits) -> Any:
     """Spells out the causal mask, and gives every operand one head size."""
+    if call["dropout_p"]:
+        return MPS_ONLY_CPU_KERNELS[call.op.packet](call)  # torch's own composite, which suits any device
     head, value_head = call["query"].shape[-1], call["value"].shape[-1]
     if value_head < head:
         call = call.replace(value=pad(call["value"], (0, head - value_head)))

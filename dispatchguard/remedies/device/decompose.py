@@ -12,9 +12,9 @@ from dispatchguard.policy.ops.names import aten
 from dispatchguard.policy.rules.predicates import converts_on_download
 from dispatchguard.policy.rules.schema import Entry
 from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
-from dispatchguard.remedies.device import attention, convolution, low_precision, matmul  # noqa: F401 - their recipes
+from dispatchguard.remedies.device import attention, convolution, distributions, low_precision, matmul  # noqa: F401
 from dispatchguard.remedies.device.layout import packed
-from dispatchguard.remedies.device.recipes import DECOMPOSE, Limits, functional, require
+from dispatchguard.remedies.device.recipes import DECOMPOSE, FLOATS, Limits, functional, require
 
 
 def decompose(call: Call, entry: Entry) -> Any:
@@ -46,7 +46,47 @@ def _abs(call: Call, limits: Limits) -> Tensor:
 @DECOMPOSE.register(aten("clamp"))
 def _clamp(call: Call, limits: Limits) -> Tensor:
     require(all(isinstance(call[bound], Tensor) for bound in ("min", "max")))
+    dtypes = {tensor.dtype for tensor in call.operands}
+    require(len(dtypes) == 1 or all(tensor.dim() for tensor in call.operands))  # or two steps would promote otherwise
+    require(dtypes != {torch.bool} and not any(dtype.is_complex for dtype in dtypes))
     return torch.minimum(torch.maximum(call["self"], call["min"]), call["max"])
+
+
+@DECOMPOSE.register(aten("hypot"))
+def _scaled_hypot(call: Call, limits: Limits) -> Tensor:
+    """A power of two, which rounds nothing, brings the squares within the range of float32."""
+    require(all(tensor.dtype in FLOATS for tensor in call.operands))
+    dtype = torch.result_type(call["self"], call["other"])
+    first, second = (tensor.to(dtype).float().abs() for tensor in call.operands)
+    longer = torch.maximum(first, second)
+    scale = torch.ones_like(longer).masked_fill(longer > 2.0**60, 2.0**-70).masked_fill(longer < 2.0**-60, 2.0**90)
+    length = torch.hypot(first * scale, second * scale) / scale
+    return length.masked_fill((first == torch.inf) | (second == torch.inf), torch.inf).to(dtype)
+
+
+@DECOMPOSE.register(aten("tanh"))
+def _bounded_tanh(call: Call, limits: Limits) -> Tensor:
+    require(call["self"].dtype in FLOATS)
+    return call["self"].clamp(-20, 20).tanh()  # beyond that, it rounds to 1
+
+
+@DECOMPOSE.register(aten("conj_physical"))
+def _conjugate_copy(call: Call, limits: Limits) -> Tensor:
+    """The in-place form alone calls `conj_physical_stub`."""
+    require(call.op.packet == "aten.conj_physical_")
+    return torch.conj_physical(call["self"])
+
+
+@DECOMPOSE.register(aten("_fused_adam _fused_adamw"))
+def _step_after_unscaling(call: Call, limits: Limits) -> None:
+    """Does what `GradScaler` does for an optimizer that is not fused, with the same one wait."""
+    require(not call.op.result_count and call.get("out") is None)
+    if call["found_inf"] is not None and call["found_inf"].item() == 1:
+        return
+    if call["grad_scale"] is not None:
+        for grad in call["grads"]:
+            grad.div_(call["grad_scale"].reshape(()))
+    call.replace(grad_scale=None, found_inf=None).run()
 
 
 @DECOMPOSE.register(aten("eye"))
@@ -99,6 +139,24 @@ def _along_last_dim(call: Call, limits: Limits) -> Any:
         return packed(result.squeeze(dim) if call.get("keepdim") is False else result)
 
     return map_tensors(restore, functional(call).replace(**changes).run())
+
+
+@DECOMPOSE.register(aten("native_layer_norm"))
+def _layer_norm_in_two_passes(call: Call, limits: Limits) -> tuple[Tensor, Tensor, Tensor]:
+    """Takes the variance of centred values, where nothing cancels."""
+    features, shape, weight, bias = call["input"], tuple(call["normalized_shape"]), call["weight"], call["bias"]
+    parameters = call.operands[1:]
+    require(shape and all(each == shape for each in (features.shape[-len(shape) :], *(t.shape for t in parameters))))
+    statistics_dtype = call.operands[-1].dtype
+    require(features.dtype in FLOATS and statistics_dtype in (features.dtype, torch.float32))
+    require(all(tensor.dtype == statistics_dtype for tensor in parameters))
+    wide, dims = features.contiguous().float(), tuple(range(-len(shape), 0))
+    mean = wide.mean(dims, keepdim=True)
+    centred = wide - mean
+    rstd = ((centred * centred).mean(dims, keepdim=True) + call["eps"]).rsqrt()
+    result = centred * rstd if weight is None else centred * rstd * weight
+    result = result if bias is None else result + bias
+    return result.to(features.dtype).contiguous(), mean.to(statistics_dtype), rstd.to(statistics_dtype)
 
 
 @DECOMPOSE.register(aten("linear_backward"))

@@ -15,7 +15,8 @@ from dispatchguard.policy.ops.roles import TRANSFERS
 from dispatchguard.policy.rules.schema import Entry
 from dispatchguard.remedies.substitution import take_layout
 
-_CASTING_TO_OUT = aten("cat clamp clamp_")
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_CASTING_TO_OUT = aten("cat clamp clamp_ hypot hypot_ tanh")
 
 
 class Limits(NamedTuple):
@@ -84,7 +85,7 @@ def require(condition: object) -> None:
 def _delivered(call: Call, result: Any) -> Any:
     """Puts the results where an in-place or out= form leaves them."""
     arguments = [argument for argument in call.op.written if argument.is_out or argument.name == "self"]
-    if not arguments:
+    if not arguments or call.op.writes_lists:
         return result
     targets, values = [call[argument.name] for argument in arguments], list(tensors_in(result))
     for argument, target, value in zip(arguments, targets, values, strict=True):
