@@ -240,4 +240,4 @@ def _as_final(work: Callable[[], Any]) -> Any:
 
 
 def _is_sparse(call: Call) -> bool:
-    return "sparse" in call.op.packet or any(tensor.is_sparse for _, tensor in call.tensors)
+    return "sparse" in f"{call.op.packet} {call.get('layout')}" or any(tensor.is_sparse for _, tensor in call.tensors)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from dispatchguard.policy.decide import Verdict, requested_dtype
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import Role
@@ -29,6 +31,6 @@ def run_remedy(call: Call, verdict: Verdict, role: Role, transfer: HostTransfer,
         if role is Role.RETYPING:
             return float64.set_to_lowered_bytes(call)
         return RunGuarded(partial(float64.run_lowered, call, requested_dtype(call)))
-    if role is Role.RETYPING:
+    if role is Role.RETYPING or (role is Role.ALLOCATION and call["layout"] not in (None, torch.strided)):
         return run(call)
     return emulated_dtypes.allocate(call) if role is Role.ALLOCATION else emulated_dtypes.copy(call, transfer)

@@ -83,6 +83,12 @@ def _cpu_outputs(call: Call, seed: int = 0) -> list[Any]:
     return list(map(_host_tensor, _outputs(scratch, result)))
 
 
+def _has_same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal`, this holds of NaN."""
+    flat = (each.resolve_conj().resolve_neg().reshape(-1, 1).contiguous() for each in (first, second))
+    return torch.equal(*(each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in flat))
+
+
 class Comparison:
     """A call on the CPU, and how outputs from the device differ from its own. It raises what the CPU raises."""
 
@@ -137,7 +143,7 @@ class Comparison:
         return outputs if invariant is None else invariant(call, outputs) if has_data else outputs[:1]
 
     def _value_difference(self, at: int, actual: Tensor, expected: Tensor) -> str | None:
-        if torch.equal(raw_bytes.as_bits(actual), raw_bytes.as_bits(expected)):
+        if _has_same_bytes(actual, expected):
             return None
 
         def rerun(call: Call, seed: int = 0) -> Tensor:
@@ -145,7 +151,7 @@ class Comparison:
 
         far = tolerances.beyond_rounding(self._before, actual, expected, rerun, self._is_strict)
         # An op on which the CPU disagrees with itself has no answer to compare with.
-        if far.any() and torch.equal(raw_bytes.as_bits(rerun(self._before, seed=1)), raw_bytes.as_bits(expected)):
+        if far.any() and _has_same_bytes(rerun(self._before, seed=1), expected):
             return tolerances.describe(far, actual, expected)
         return None
 

@@ -88,7 +88,7 @@ def gradient_of_scattering_nothing(device):
 
 def tracing(device):
     x = sample(3, device=device).abs() + 1
-    traced = torch.jit.trace(lambda x: x * int(x.max()) + torch.equal(x[:0], x[:0]), x, check_trace=False)
+    traced = torch.jit.trace(lambda x: x * int(x.max()) + int(torch.equal(x[:0], x[:0])), x, check_trace=False)
     assert "aten::numel" not in str(traced.graph)
     return traced(x), make_fx(lambda x: x[:0].sum() + x.cumsum(0))(x)(x)
 

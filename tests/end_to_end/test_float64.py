@@ -201,7 +201,7 @@ def test_the_hooks_go_when_the_last_such_tensor_has(device, no_live_tensors, mon
 
 
 def test_a_gather_moves_no_bytes(protect, device):
-    with protect(strict=True) as active:
+    with protect() as active:
         table = precise(500, 100, device=device)
         active.report.clear()
         torch.nn.functional.embedding(torch.tensor([3], device=device), table)

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import dispatchguard
 from dispatchguard._torch.operators import find_operator
 from dispatchguard.backend import BACKENDS
+from dispatchguard.intercept import threads
 from dispatchguard.intercept.hooks.table import table_for
 from dispatchguard.policy.ops.roles import Role, role_of
 
@@ -22,8 +23,9 @@ def key(device, no_live_tensors):
 
 
 @pytest.fixture
-def trusting(key):
+def trusting(key, monkeypatch):
     """`enable()` as users get it, whatever the device does on empty jobs."""
+    monkeypatch.setattr(threads, "has_others", lambda: False)  # an earlier test may have left one
     yield dispatchguard.enable
     dispatchguard.disable()
 
@@ -39,7 +41,7 @@ def enters_a_hook(function):
         function()
     finally:
         sys.setprofile(None)
-    return any(file.endswith("hook.py") for file in files)
+    return any(file.endswith("generated") for file in files)
 
 
 def test_covers_threads_that_were_there_before(hooks, device):
@@ -79,7 +81,7 @@ def test_a_failed_enable_leaves_the_first_in_place(hooks, device):
 
 def test_cpu_ops_views_and_trusted_ops_never_enter_python(trusting, device):
     host, matrix = sample(3, 3), sample(3, 3, device=device)
-    trusting()
+    trusting(verify=False)
     assert enters_a_hook(lambda: matrix @ matrix)
     assert not enters_a_hook(lambda: (host @ host, torch.ones(3), host.double(), matrix.T[1:].view(2, 3), matrix.neg()))
 
@@ -87,16 +89,20 @@ def test_cpu_ops_views_and_trusted_ops_never_enter_python(trusting, device):
 @pytest.mark.parametrize("option", ["strict", "verify", "rules"])
 def test_what_ends_trust(trusting, device, rule_file, option):
     vector = sample(3, device=device)
-    trusting(**{option: option != "rules" or [rule_file('ops = ["neg"]', 'dtypes = ["int8"]', 'action = "cpu"')]})
+    trusting(
+        **{"verify": False}
+        | {option: option != "rules" or [rule_file('ops = ["neg"]', 'dtypes = ["int8"]', 'action = "cpu"')]}
+    )
     assert enters_a_hook(vector.neg)
 
 
 def test_the_right_ops_are_hooked(trusting, key):
-    policy = trusting().engine().policy
+    policy = trusting(verify=False).engine().policy
     hooked = {find_operator(name) for name in table_for(key).hooked_names() if name.startswith("aten::")}
     assert not [op for op in hooked if role_of(op, key) in (Role.UNGUARDED, Role.COMPOSITE_IMPLICIT)]
     everything = [find_operator(name) for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
     unhooked = {op for op in everything if role_of(op, key) in (Role.KERNEL, Role.MISSING)} - hooked
+    unhooked = {op for op in unhooked if op.has_kernel(key) or op.has_kernel("CPU")}  # the rest are for sparse tensors
     assert unhooked
     assert all(op.packet in policy.trusted_keys or op.name.lower() in policy.trusted_keys for op in unhooked)
     assert not [op for op in unhooked if "bitwise_not" in op.name]
@@ -126,7 +132,7 @@ def test_a_device_kernel_that_comes_and_goes(hooks, device, key):
     def ran_on_device(matrix):
         return matrix.clone()
 
-    with hooks() as guard:
+    with hooks(verify=False) as guard:
         without_kernel(device)
         with torch.library._scoped_library("aten", "IMPL") as library:
             library.impl("special_log_ndtr", ran_on_device, key)

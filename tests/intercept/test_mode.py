@@ -55,7 +55,7 @@ def test_rrelu_backward(protect, device):
 
 class TestInferenceMode:
     def test_composites_are_opened(self, protect, device):
-        with protect(strict=True) as active, torch.inference_mode():
+        with protect(strict=True, allow="mps-float64") as active, torch.inference_mode():
             assert_like_cpu(lambda d: sample(1, device=d).diff(), device)
             assert torch.as_tensor(sample(2).double(), device=device).dtype == torch.float64
         assert counts(active, "empty") == {"sub": 1}

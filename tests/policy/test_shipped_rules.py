@@ -153,6 +153,8 @@ def filled_in(call, device):
         values = torch.rand(count, generator=generator)
         if model.dtype == torch.bool:
             values = values > 0.5
+        elif argument.name == "indices" and "renorm" in call.op.name:
+            values = torch.arange(count)
         elif model.dtype == torch.int64:
             values = torch.randint(-(2**40), 2**40, (count,), generator=generator)
         elif model.dtype in (torch.uint16, torch.int32):
@@ -182,7 +184,7 @@ def test_example_gives_the_cpu_answer(rule, device, protect, tmp_path):
     example = example_call(rule.example)
     call, on_cpu = filled_in(example, device), filled_in(example, "cpu")
     expected = MPS_ONLY_CPU_KERNELS.get(example.op.packet, Call.run)(on_cpu)
-    with protect(rules=[pack_of_only(rule, tmp_path)]) as guard:
+    with protect(rules=[pack_of_only(rule, tmp_path)]) as guard, torch.no_grad():
         result = call.run()
 
     actions = {event.rule: event.action for event in guard.report.events}

@@ -44,7 +44,7 @@ def test_counts_by_op_rule_and_line(protect, device):
             torch.special.log_ndtr(matrix)
         torch.special.log_ndtr(matrix)
         lines = here(-2), here(-1)
-    moved = matrix.nbytes + matrix.nbytes
+    moved = 0 if is_unified(device) else matrix.nbytes + matrix.nbytes
     assert [(e.op, e.rule, e.action, e.count, e.location, e.bytes_moved) for e in guard.report.events] == [
         ("aten.special_log_ndtr.default", "missing-kernel", "cpu", 3, lines[0], 3 * moved),
         ("aten.special_log_ndtr.default", "missing-kernel", "cpu", 1, lines[1], moved),

@@ -35,6 +35,7 @@ def gradient(device):
 
 FAULTS = {
     "always": ("cumsum", "wrong", lambda d: sample(4, 5, device=d).cumsum(0), "cpu"),
+    "NaN on the CPU too": ("log", "wrong", lambda d: sample(9, device=d).log(), "cpu"),
     "trusted op": ("tanh", "tail", lambda d: sample(8, device=d).tanh(), "cpu"),
     "strided": ("cumsum", "wrong if strided", lambda d: sample(4, 5, device=d).T.cumsum(0), "contiguous"),
     "in place": ("clamp", "wrong if offset", in_place_at_an_offset, "contiguous"),
@@ -160,7 +161,7 @@ def test_errors_that_are_never_retried(protect, device, message):
     from dispatchguard.policy.ops.call import Call
     from dispatchguard.policy.ops.names import Catalogue
 
-    call = Call(Catalogue().find("cumsum.default")[0], (sample(2, device=device), 0), {})
+    call = Call(Catalogue().find("aten.cumsum.default")[0], (sample(2, device=device), 0), {})
     with protect() as guard:
         policy = guard.engine().policy
     assert as_refusal(policy, call, RuntimeError("Words of its own."))

@@ -199,7 +199,7 @@ def test_saved_rules_mend_the_faults_without_verify(protect, device, breaks, tmp
 
 def test_saving_rules_needs_verify(device, tmp_path):
     with pytest.raises(GuardError, match="verify=True"):
-        dispatchguard.guard().report.save_rules(tmp_path / "found.toml")
+        dispatchguard.guard(verify=False).report.save_rules(tmp_path / "found.toml")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -216,7 +216,9 @@ def test_environment_verifies_and_saves_rules(ledger, tmp_path):
 
 def test_report_without_verify_does_not_replace_a_rule_file(tmp_path):
     (path := tmp_path / "found.toml").write_text("mine")
-    done = run_on_device("torch.ones(1, device='mps')", DISPATCHGUARD="1", DISPATCHGUARD_REPORT=path)
+    done = run_on_device(
+        "torch.ones(1, device='mps')", DISPATCHGUARD="1", DISPATCHGUARD_VERIFY="0", DISPATCHGUARD_REPORT=path
+    )
     assert "verify=True" in done.stderr
     assert "Traceback" not in done.stderr
     assert path.read_text() == "mine"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from types import CodeType, FunctionType
@@ -37,6 +38,7 @@ _FAST_PATH = """def generated(*args, **kwargs):
 """
 # A program uses few of the ops, so a hook gets its own code at its first call.
 _FIRST_CALL = never_compiled(compile_function("def generated(*args, **kwargs): return handle(args, kwargs)", {}))
+_kept_at_exit: list[Any] = []
 
 
 @cache
@@ -88,6 +90,13 @@ class Hook:
         self.op, self.function.__code__ = op, code
 
     def _handle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._slow_path(args, kwargs)
+        if sys.is_finalizing():
+            # Torch no longer ties a Python object to its tensor then, and asserts if one dies ahead of the other.
+            _kept_at_exit.append((args, kwargs, result))
+        return result
+
+    def _slow_path(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.op is None:
             self._prepare()
         if mode_depth():
