@@ -144,11 +144,11 @@ def overloads_of(packet: Any) -> list[Operator]:
 
 def wrapped_number(number: complex) -> torch.Tensor:
     """The 0-dim tensor that torch itself makes of a Python number, which takes no part in type promotion."""
-    return _wrapped_number(number) if number else _wrapped_number(number, repr(number))  # 0.0 equals -0.0 as a key
+    return wrapped_nonzero(number) if number else wrapped_nonzero(number, repr(number))  # 0.0 equals -0.0 as a key
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _wrapped_number(number: Any, sign: object = None) -> torch.Tensor:
+def wrapped_nonzero(number: Any, sign: object = None) -> torch.Tensor:
     # Python cannot set the wrapped flag, but the argument parser sets it on a number given as `out`, and returns that.
     with _DisableTorchDispatch(), _DisableTorchFunction():
         return torch.mul(number, number, out=number).fill_(number)

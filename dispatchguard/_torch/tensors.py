@@ -57,3 +57,7 @@ def coo_like(like: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) ->
     return make(
         like.sparse_dim(), like.dense_dim(), like.shape, indices, values, **options, is_coalesced=like.is_coalesced()
     )
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dispatchguard._torch.dispatch import NoTorchFunction, tracing_state, untraced
 from dispatchguard._torch.operators import EXPLICIT
+from dispatchguard._torch.tensors import version_of
 from dispatchguard.errors import GuardError
 from dispatchguard.intercept import refusals
 from dispatchguard.intercept.messages import error_for
@@ -39,6 +40,11 @@ class Interceptor(Protocol):
 
     def redispatch(self, call: Call) -> Any:
         """Runs the call as it would have run without this guard."""
+
+    def run_cleared(self, call: Call, engine: Engine) -> Any:
+        """Runs a call that needs nothing, and puts those like it on the fast path."""
+
+    def note_new_signature(self) -> None: ...
 
     def run_decomposed(self, call: Call) -> Any:
         """Runs the op's composite kernel, with the ops inside it guarded."""
@@ -116,14 +122,18 @@ class Engine:
 
     @untraced
     def handle(self, call: Call, interceptor: Interceptor) -> Any:
-        self.caches.note_unclear_call()
         skip = thread.own_work().rule_ids
         if (verdict := self.judge(call, skip)) is not None:
+            self.caches.note_unclear_call()
             return self.apply(call, interceptor, verdict, skip)
         with NoTorchFunction():
             checker = self.checker if involves_device(self.policy, call) else None
             is_pending = checker is not None and checker.is_pending(call)
-        return checker.run(self, call, interceptor) if checker and is_pending else self.run_on_device(call, interceptor)
+        if checker is None or not is_pending:
+            return interceptor.run_cleared(call, self)
+        self.caches.note_unclear_call()
+        interceptor.note_new_signature()
+        return checker.run(self, call, interceptor)
 
     def run_on_device(self, call: Call, interceptor: Interceptor) -> Any:
         try:
@@ -146,7 +156,11 @@ class Engine:
         if undo is not None:
             thread.run_as_own(undo)
         if call.op.namespace == "aten" and (is_unsafe or self._forbids_cpu(call, verdict)):
-            _as_final(partial(thread.run_as_own, partial(raise_if_cpu_refuses, call)))  # a mistake is no refusal
+            try:
+                thread.run_as_own(partial(raise_if_cpu_refuses, call))
+            except Exception as mistake:  # which is no refusal
+                refusals.mark_not_retryable(mistake)
+                raise mistake from None
         if is_unsafe:
             cache.add_refusal(key, verdict)
             raise GuardError(
@@ -172,12 +186,13 @@ class Engine:
                 raise error_for(call, verdict)
             if isinstance(entry, DtypeGap) and _is_sparse(call):
                 self.track(self.policy, None)  # a sparse tensor allocates inside its constructor, where only hooks see
+            versions = _versions(call) if is_foreach else []
             result, bytes_moved = self.attempt(call, interceptor, verdict, skip)
             if result is NotImplemented:
                 return self._try_the_next(call, interceptor, verdict, skip | {entry.id})
             made = self._track_results(result)
-        if is_foreach and not op.has_kernel("ADInplaceOrView"):  # it leaves counting writes to the ops inside
-            torch.autograd.graph.increment_version([t for argument, t in call.tensors if argument.written])
+        if versions and not op.has_kernel("ADInplaceOrView"):  # it leaves counting writes to the ops inside
+            torch.autograd.graph.increment_version([t for t, before in versions if version_of(t) == before])
         if verdict.action not in ("store", "float32") or not skip:  # a remedy's own views and buffers are no news
             seconds = 0.0 if skip else perf_counter() - started  # the remedy around it counts that time
             self.recorder.record(op.name, entry, verdict.action, verdict.detail, bytes_moved, made, seconds)
@@ -198,12 +213,13 @@ class Engine:
         """The remedy's result, or NotImplemented, and the bytes that it copied to and from the host."""
         transfer = transfer_for(call, _RESULT_CONVERSIONS.get(self.options.float64))
         remedy = partial(run_remedy, call, verdict, self.caches[call.op].rules.role, transfer, interceptor.redispatch)
-        result = _as_final(partial(thread.run_as_own, remedy))
-        if type(result) is RunGuarded:
-            rule_ids = skip if verdict.action == "empty" else skip | {verdict.entry.id}
-            result = _as_final(
-                partial(thread.run_as_own, partial(interceptor.run_guarded, result.work), rule_ids, True)
-            )
+        try:
+            if type(result := thread.run_as_own(remedy)) is RunGuarded:
+                rule_ids = skip if verdict.action == "empty" else skip | {verdict.entry.id}
+                result = thread.run_as_own(partial(interceptor.run_guarded, result.work), rule_ids, guarded=True)
+        except Exception as error:
+            refusals.mark_not_retryable(error)
+            raise
         return result, transfer.bytes_moved
 
     def _try_the_next(self, call: Call, interceptor: Interceptor, declined: Verdict, skip: frozenset[str]) -> Any:
@@ -231,13 +247,10 @@ class Engine:
         return any(plain(name) in names or op_key(name) in names for name in self.options.allow)
 
 
-def _as_final(work: Callable[[], Any]) -> Any:
-    try:
-        return work()
-    except Exception as error:
-        refusals.mark_not_retryable(error)
-        raise
-
-
 def _is_sparse(call: Call) -> bool:
-    return "sparse" in f"{call.op.packet} {call.get('layout')}" or any(tensor.is_sparse for _, tensor in call.tensors)
+    is_made = "sparse" in call.op.packet or call.get("layout") is torch.sparse_coo
+    return is_made or any(tensor.is_sparse for _, tensor in call.tensors)
+
+
+def _versions(call: Call) -> list[tuple[Tensor, int | None]]:
+    return [(tensor, version_of(tensor)) for argument, tensor in call.tensors if argument.written]

@@ -112,11 +112,13 @@ class Policy:
             keys = [*keys_of(op.qualified_name)]
             if role is Role.KERNEL and self.trusted_keys.isdisjoint(keys):
                 keys.append(op_key(EVERY_OP))
-            positions = {at for key in keys for at in self._rules_by_key.get(key, ())}
-            compiled = ((self.rules[at], compile_rule(self.rules[at], op)) for at in sorted(positions))
+            compiled = ((rule, compile_rule(rule, op)) for rule in self.rules_naming(*keys))
             rules = tuple((rule, matches) for rule, matches in compiled if matches is not None)
             plan = self._plans[op] = OpRules(op, role, rules, shape_function(op))
         return plan
+
+    def rules_naming(self, *keys: str) -> list[Rule]:
+        return [self.rules[at] for at in sorted({at for key in keys for at in self._rules_by_key.get(key, ())})]
 
     def _check_namespace(self, namespace: str) -> None:
         for loaded, unloaded in self._unchecked.items():

@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 
 from dispatchguard._torch.dispatch import modes_lifted
+from dispatchguard._torch.operators import find_operator
 from dispatchguard._torch.tensors import negated_view
 from dispatchguard.errors import GuardError
 from dispatchguard.policy.ops.shapes import span
 
+_CPU = torch.device("cpu")
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Every device allocates and copies these itself.
 NATIVE_DTYPES = frozenset({torch.float32, torch.float16, torch.bool, torch.int8, *INTEGERS.values()})
 # Bounds the temporary that a device may make for one copy.
 CHUNK_BYTES = 1 << 30
 MAX_STRIDED_RANK = 8
+_view_as_dtype = find_operator("aten::view.dtype").composite_kernel(implicit=False)  # it passes no hook
 
 
 def _on_host(value: complex, dtype: torch.dtype) -> Tensor:
@@ -96,7 +99,7 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, d
 
 def _over_bytes(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     raw = torch.empty(span(shape, strides) * dtype.itemsize, dtype=torch.uint8, device=device)
-    return raw.view(dtype).as_strided(shape, strides)
+    return _view_as_dtype(raw, dtype).as_strided(shape, strides)
 
 
 @cache
@@ -119,7 +122,7 @@ def check_storage(dtype: torch.dtype, device: torch.device) -> None:
 
 def tensor_over(storage: torch.UntypedStorage, start: int, like: Tensor) -> Tensor:
     """A CPU tensor laid out like `like`, from byte `start` of a host storage."""
-    tensor = torch.empty(0, dtype=like.dtype, device="cpu")
+    tensor = torch.empty(0, dtype=like.dtype, device=_CPU)
     tensor.set_(storage, start // like.element_size(), like.shape, like.stride())
     return with_lazy_bits_of(like, tensor)
 

@@ -13,6 +13,7 @@ from support import run_on_device, sample
 
 from dispatchguard import Event, GuardError, Report
 from dispatchguard.policy.rules.schema import Entry
+from dispatchguard.remedies.cpu.shared_memory import is_unified
 from dispatchguard.report import at_exit, costs
 from dispatchguard.report.recorder import Recorder
 

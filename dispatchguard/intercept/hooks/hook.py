@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any, Protocol
 
 from dispatchguard._torch.dispatch import KeySet, key_set, mode_depth, modes_lifted, never_compiled
-from dispatchguard._torch.operators import Operator, find_operator, wrapped_number
+from dispatchguard._torch.operators import Operator, find_operator, wrapped_nonzero, wrapped_number
 from dispatchguard._torch.registration import KERNEL_WAS_REMOVED, kernel_for
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.hooks.wrapped_numbers import TENSOR_OVERLOADS, call_tensor_overload
@@ -52,10 +52,10 @@ def _fast_path_of(op: Operator) -> tuple[CodeType, dict[str, Any]]:
 class Table(Protocol):
     """What a hook needs of the table that holds it."""
 
-    process_engine: Engine | None
+    def note_call(self, call: Call) -> None: ...
 
-    def engines_for(self, hook: Hook, call: Call) -> list[Engine]:
-        """All that must agree before calls like this one take the fast path."""
+    def engines_behind(self, hook: Hook) -> list[Engine]:
+        """All that must agree before a call takes the fast path."""
 
     def engine_for(self, call: Call) -> Engine | None:
         """The one that handles it."""
@@ -63,7 +63,7 @@ class Table(Protocol):
     def count_call(self, hook: Hook) -> Callable[[], None] | None:
         """For a hook that may be taken out once things are quiet: what its fast path must call."""
 
-    def note_unclear(self, hook: Hook, engine: Engine, call: Call) -> None: ...
+    def hook_trusted_ops(self) -> None: ...
 
     def refresh(self, name: str) -> None: ...
 
@@ -107,36 +107,36 @@ class Hook:
         if thread.own_work().is_unguarded and self.op.packet not in ALLOCATIONS:
             return self.redispatch(Call(self.op, args, kwargs))
         call = Call(self.op, args, kwargs).readable()
-        is_clear = self._learn(call)
-        if (engine := self._table.engine_for(call)) is None:
-            return self.redispatch(call)
-        if is_clear and engine is self._table.process_engine:
-            return engine.run_on_device(call, self)
-        self._table.note_unclear(self, engine, call)
-        return engine.handle(call, self)
+        self._table.note_call(call)
+        engine = self._table.engine_for(call)
+        return self.run_cleared(call, None) if engine is None else engine.handle(call, self)
 
-    def _learn(self, call: Call) -> bool:
-        """Puts calls like this one on the fast path, if they need nothing."""
-        engines, grains = self._table.engines_for(self, call), set()
-        for engine in engines:
-            if (grain := engine.clearance(call)) is None:
-                return False
-            engine.caches[call.op].lend_to(self.fast_path)
-            grains.add(grain)
-        if EXACT in grains:
-            self.fast_path.add_exact(key_of(call, SIGNATURE), key_of(call, EXACT), self._runner(call))
-        elif grains:
-            self.fast_path.add(key_of(call, SIGNATURE), self._runner(call))
-        return bool(grains)
+    def note_new_signature(self) -> None:
+        self._table.hook_trusted_ops()  # the program has moved on, and they may meet new ones too
+
+    def run_cleared(self, call: Call, engine: Engine | None) -> Any:
+        engines = self._table.engines_behind(self)
+        if engines and None not in (grains := {each.clearance(call) for each in engines}):
+            for each in engines:
+                each.caches[call.op].lend_to(self.fast_path)
+            if EXACT in grains:
+                self.fast_path.add_exact(key_of(call, SIGNATURE), key_of(call, EXACT), self._runner(call))
+            else:
+                self.fast_path.add(key_of(call, SIGNATURE), self._runner(call))
+        return self.redispatch(call) if engine is None else engine.run_on_device(call, self)
 
     def _runner(self, call: Call) -> Callable[..., Any]:
         op, kernel, count = self.op, self._kernel, self._table.count_call(self)
+
+        def with_second_wrapped(first: Any, number: Any, **kwargs: Any) -> Any:  # as in `x * 2`
+            return kernel(first, wrapped_nonzero(number) if number else wrapped_number(number), **kwargs)
+
+        def with_any_wrapped(*args: Any, **kwargs: Any) -> Any:
+            return kernel(*with_wrapped_numbers(op, args), **kwargs)
+
         numbers = [each.position for each in op.tensor_arguments if type(call[each.name]) in NUMBERS]
-        run: Callable[..., Any] = kernel
-        if numbers == [1]:  # as in `x * 2`
-            run = lambda first, number, *rest, **kwargs: kernel(first, wrapped_number(number), *rest, **kwargs)  # noqa: E731
-        elif numbers:
-            run = lambda *args, **kwargs: kernel(*with_wrapped_numbers(op, args), **kwargs)  # noqa: E731
+        is_binary = numbers == [1] and sum(not each.keyword_only for each in op.arguments.values()) == 2
+        run: Any = with_second_wrapped if is_binary else with_any_wrapped if numbers else kernel
         return run if count is None else lambda *args, **kwargs: count() or run(*args, **kwargs)
 
     def _retry(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:

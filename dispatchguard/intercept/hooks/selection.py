@@ -15,10 +15,13 @@ from dispatchguard._torch.operators import (
 )
 from dispatchguard.intercept.hooks.wrapped_numbers import TENSOR_OVERLOADS
 from dispatchguard.policy.composites import has_known_inner_ops, has_rules_of_its_own
+from dispatchguard.policy.fast_path import element_limit
 from dispatchguard.policy.ops.names import aten, keys_of
 from dispatchguard.policy.ops.roles import ALLOCATIONS, NEVER_ROUTED, NOT_JOBS, TRANSFERS
 from dispatchguard.policy.ops.shapes import SIZED_OPS
 from dispatchguard.policy.policy import Policy
+from dispatchguard.policy.rules.conditions import exceeds
+from dispatchguard.policy.rules.schema import Rule
 
 # The views that have kernels. The others are composites, and none of them is hooked.
 _VIEWS = aten(
@@ -40,18 +43,25 @@ def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> boo
     has_own_kernel = has_kernel(name, dispatch_key)
     if not has_own_kernel and has_kernel(name, IMPLICIT):
         return False  # a kernel here would cut the op off from its backward; the ops inside it are hooked
-    if packet in policy.named_keys or overload in policy.named_keys:
+    is_trusted = trusts and name not in TENSOR_OVERLOADS and not policy.trusted_keys.isdisjoint((packet, overload))
+    # An allocation beyond the limits brings the hooks of trusted ops back.
+    rules = [rule for rule in policy.rules_naming(packet, overload) if not (is_trusted and _is_beyond(policy, rule))]
+    if rules:
         if has_own_kernel or not has_known_inner_ops(name):
             return has_own_kernel or any(has_kernel(name, key) for key in ("CPU", EXPLICIT, STRUCTURED))
         if has_rules_of_its_own(policy, find_operator(name)):
             return True
-    if trusts and name not in TENSOR_OVERLOADS and not policy.trusted_keys.isdisjoint((packet, overload)):
+    if is_trusted:
         return False
     if packet in ALLOCATIONS:
         return has_own_kernel and bool(policy.gaps or policy.limits)
     if packet in TRANSFERS:
         return has_own_kernel or (overload == "aten.copy_.default" and bool(policy.gaps or policy.limits))
     return has_own_kernel or packet in SIZED_OPS or overload in _REFUSING_COMPOSITES or has_kernel(name, "CPU")
+
+
+def _is_beyond(policy: Policy, rule: Rule) -> bool:
+    return rule.operand is not None and exceeds(rule.operand.elements, element_limit(policy))
 
 
 def _overloads(keys: Iterable[str]) -> set[str]:

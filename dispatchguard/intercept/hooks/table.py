@@ -180,13 +180,15 @@ class HookTable:
                 registration.remove()
                 hook.fast_path.clear()
 
-    def engines_for(self, hook: Hook, call: Call) -> list[Engine]:
+    def note_call(self, call: Call) -> None:
         self.note_first_use()
         engine = self.process_engine
         # Once so large a tensor exists, even trusted ops must raise a clear error.
         is_allocation = call.op.packet in ALLOCATIONS
         if engine and is_allocation and (1 << prod(call.args[0]).bit_length()) - 1 > element_limit(engine.policy):
             self.hook_trusted_ops(for_good=True)
+
+    def engines_behind(self, hook: Hook) -> list[Engine]:
         return self.engines if self._hooks.get(hook.name, (None,))[0] is hook else []
 
     def engine_for(self, call: Call) -> Engine | None:
@@ -210,12 +212,6 @@ class HookTable:
         self._quiet_calls += 1
         if self._quiet_calls > QUIET_CALLS:
             self.remove_idle()
-
-    def note_unclear(self, hook: Hook, engine: Engine, call: Call) -> None:
-        """A new signature is a sign that the program has moved on, and trusted ops may now meet new ones too."""
-        with NoTorchFunction():
-            if self._trusts and engine.checker and engine.judge(call) is None and engine.checker.is_pending(call):
-                self.hook_trusted_ops()
 
 
 _tables: dict[str, HookTable] = {}

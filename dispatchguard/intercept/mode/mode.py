@@ -67,7 +67,9 @@ class GuardMode(dispatch.QuietMode):
             raise_if_from_user(error)
             run = None
         if run is None:
-            return self._handle(Call(operator_of(func), args, kwargs).readable())
+            for key in dispatch.LAZY_BITS:
+                set_key_excluded(key, False)
+            return self.engine.handle(Call(operator_of(func), args, kwargs).readable(), self)
         for key in keys:
             set_key_excluded(key, False)
         try:
@@ -96,12 +98,14 @@ class GuardMode(dispatch.QuietMode):
                 self.engine.track(self.engine.policy, None)  # make_fx runs real tensors, and only hooks are below it
         return call.run()
 
-    def _handle(self, call: Call) -> Any:
-        for key in dispatch.LAZY_BITS:
-            set_key_excluded(key, False)
-        engine, op = self.engine, call.op
+    def note_new_signature(self) -> None:
+        """The mode trusts no op."""
+
+    def run_cleared(self, call: Call, engine: Engine) -> Any:
+        op = call.op
         if (grain := engine.clearance(call)) is None:
-            return engine.handle(call, self)
+            engine.caches.note_unclear_call()
+            return engine.run_on_device(call, self)
         cache, signature = engine.caches[op], key_of(call, SIGNATURE)
         run = (self._entries.get(id(op.overload)) or self._entry_for(op)).run
         if cache.rules.role not in _COMPOSITES:

@@ -95,4 +95,5 @@ def role_of(op: Operator, dispatch_key: str | None) -> Role:
         return Role.MISSING
     if op.has_kernel(STRUCTURED):
         return Role.COMPOSITE_EXPLICIT
-    return Role.KERNEL if op.has_kernel("SparseCPU") and op.packet not in SPARSE_METADATA else Role.UNGUARDED
+    is_sparse = op.has_kernel("SparseCPU") or op.has_kernel("SparseCsrCPU")
+    return Role.KERNEL if is_sparse and op.packet not in SPARSE_METADATA else Role.UNGUARDED

@@ -76,6 +76,7 @@ def _frozen(value: Any) -> Any:
 
 NAMES: dict[str, Any] = {
     "PLAIN": frozenset({Tensor, torch.nn.Parameter}),
+    "BARE": frozenset({type(None), bool, int, float, complex}),
     "ORDERS": _StrideOrders(),
     "default_dtype": torch.get_default_dtype,
     "frozen": _frozen,
@@ -117,7 +118,9 @@ def _part(op: Operator, argument: Argument, grain: Grain, facts: str, value: str
         if is_list:
             members = f"[({facts.format('t')}) if type(t) in PLAIN else other(t) for t in {value}]"
             return f"None if {value} is None else ({grain.tensors.format(value, members)})"
-        return f"({facts.format(value)}) if type({value}) in PLAIN else None if {value} is None else other({value})"
+        return (
+            f"({facts.format(value)}) if (kind := type({value})) in PLAIN else kind if kind in BARE else other({value})"
+        )
     if "Generator" in argument.type:
         return f"{value} and {value}.device.type"
     if grain is EXACT and argument.type in ("List[int]", "Optional[List[int]]"):
@@ -126,7 +129,7 @@ def _part(op: Operator, argument: Argument, grain: Grain, facts: str, value: str
         return as_tuple if is_list else value
     if grain is EXACT:
         is_data = any(word in argument.type for word in ("int", "float", "number", "complex"))
-        return f"frozen({value})" if is_data else None
+        return None if not is_data else f"frozen({value})" if is_list else f"type({value}), {value}"
     if argument.name == "size" and holds_size(op):
         return f"len({value}), {grain.size.format(f'prod({value})')}"
     if (op.packet, argument.name) == ("aten.arange", "end") and grain is CHECKED:

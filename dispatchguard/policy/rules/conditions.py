@@ -103,7 +103,7 @@ def most_elements(tensor: Tensor) -> int:
     return ((1 << tensor.nbytes.bit_length()) - 1) // tensor.itemsize
 
 
-def _exceeds(wanted: Expected, most: int | None) -> bool:
+def exceeds(wanted: Expected | None, most: int | None) -> bool:
     """Whether only a number above `most` can pass the test."""
     return most is not None and isinstance(wanted, Test) and wanted.above is not None and wanted.above >= most
 
@@ -130,7 +130,7 @@ def _fact(
         return _of_tensor(read, compile_test(wanted, of_dtype=name == "dtype"))
 
     def rules_out(wanted: Expected, tensor: Tensor) -> bool:
-        return _exceeds(wanted, most(tensor)) if most else not compile_fact(wanted)(tensor)
+        return exceeds(wanted, most(tensor)) if most else not compile_fact(wanted)(tensor)
 
     return TestKey(f"{{0}}.{name}", compile_fact, rules_out, of_results)
 
@@ -153,7 +153,7 @@ TEST_KEYS = {
     "size": TestKey(
         "{0}.size({1})",
         lambda wanted, _: _all([_size(dim, expected) for dim, expected in wanted.items()]),
-        lambda wanted, tensor: any(_exceeds(expected, most_elements(tensor)) for expected in wanted.values()),
+        lambda wanted, tensor: any(exceeds(expected, most_elements(tensor)) for expected in wanted.values()),
     ),
 }
 
@@ -246,7 +246,7 @@ def is_ruled_out(rule: Rule, call: Call, most_result_elements: int | None) -> bo
             (result.longest_dim, most),
             (result.bytes, most * _result_dtype(call).itemsize),
         )
-        if any(wanted is not None and _exceeds(wanted, bound) for wanted, bound in bounds):
+        if any(exceeds(wanted, bound) for wanted, bound in bounds):
             return True
     predicate: Any = PREDICATES.get(plain(rule.predicate))
     return predicate is not None and predicate.dtypes_only and not predicate(call)

@@ -41,7 +41,11 @@ def cpu_kernel(op: Operator) -> Callable[[Call], Any] | None:
         return MPS_ONLY_CPU_KERNELS[op.packet]
     if op.name == "aten.linalg_vector_norm.default":
         return _vector_norm
-    return Call.run if any(map(op.has_kernel, ("CPU", EXPLICIT, IMPLICIT, STRUCTURED, "SparseCPU"))) else None
+    return (
+        Call.run
+        if any(map(op.has_kernel, ("CPU", EXPLICIT, IMPLICIT, STRUCTURED, "SparseCPU", "SparseCsrCPU")))
+        else None
+    )
 
 
 def transfer_for(call: Call, convert: Callable[[Tensor], Tensor] | None = None) -> HostTransfer:

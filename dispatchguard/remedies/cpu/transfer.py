@@ -83,8 +83,8 @@ class HostTransfer:
             # An alias cannot grow. ATen's ops find that out before they write and can start again, unlike others.
             is_aliasable = may_alias and (call.op.namespace == "aten" or not any(a.written for a, _ in sharers))
             if is_aliasable and self._shares_memory() and (storage := alias(first.untyped_storage())) is not None:
-                for _, tensor in sharers:
-                    hosts[id(tensor)] = raw_bytes.tensor_over(storage, raw_bytes.byte_offset(tensor), tensor)
+                for key, tensor in {id(tensor): tensor for _, tensor in sharers}.items():
+                    hosts[key] = raw_bytes.tensor_over(storage, raw_bytes.byte_offset(tensor), tensor)
                 self._aliased[storage] = first
             else:
                 for group in _overlapping([_use(call, *sharer) for sharer in sharers]):
