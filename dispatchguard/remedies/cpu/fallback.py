@@ -55,7 +55,8 @@ def cpu_kernel(op: Operator) -> Callable[[Call], Any] | None:
         return MPS_ONLY_CPU_KERNELS[op.packet]
     if op.name in _MENDED_KERNELS:
         return _MENDED_KERNELS[op.name]
-    return Call.run if any(map(op.has_kernel, ("CPU", EXPLICIT, IMPLICIT, STRUCTURED, "SparseCPU"))) else None
+    keys = "CPU", EXPLICIT, IMPLICIT, STRUCTURED, "SparseCPU", "SparseCsrCPU"
+    return Call.run if any(map(op.has_kernel, keys)) else None
 
 
 def transfer_for(call: Call, convert: Callable[[Tensor], Tensor] | None = None) -> HostTransfer:
