@@ -76,6 +76,8 @@ SERVED = {
     "contiguous chunk": [
         call_of(aten.mul.Tensor, TURNED, sample(2)[1]),
         call_of(aten.add.Tensor, sample(5).expand(6, 4, 5), TURNED),
+        call_of(aten.add.Tensor, sample(4, 5).half().expand(6, 4, 5), TURNED),
+        call_of(aten.div.Tensor, (TURNED[0] > 0).expand(6, 4, 5), TURNED > 0),
         call_of(aten.add.out, TURNED, TURNED, out=sample(0)),
         call_of(aten.add.out, TURNED, TURNED, out=sample(6, 4, 10)[..., ::2]),
         call_of(aten.add_.Tensor, TURNED, sample(5)),
@@ -99,7 +101,11 @@ SERVED = {
         call_of(aten.sort.default, TURNED, 0),
         call_of(aten.convolution.default, IMAGES, sample(2, 4, 3, 3), None, *GEOMETRY),
     ],
-    "upcast": [call_of(aten.add.Tensor, sample(5).half().expand(6, 4, 5), TURNED.half())],
+    "upcast": [
+        call_of(aten.add.Tensor, sample(5).half().expand(6, 4, 5), TURNED.half()),
+        call_of(aten.add.Tensor, sample(1, 2, 1).half(), sample(1, 1, 3).half().movedim(-1, 0)),
+        call_of(aten.clamp.Tensor, ROWS[0].byte(), ROWS[3].int(), ROWS > 0),
+    ],
     "reinterpret": [call_of(aten.flip.default, TURNED, [0])],
 }
 

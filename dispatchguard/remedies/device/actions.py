@@ -43,7 +43,7 @@ def _like_the_op(remedy: Remedy, call: Call, entry: Entry) -> Any:
     def laid_out(result: Tensor) -> Tensor:
         if given.get(id(result)) == result.shape:
             return result
-        moved = in_order(result, result_order(call, result.shape))
+        moved = in_order(result, result_order(call, result.shape, result.dtype))
         if id(result) in given and moved is not result:  # an `out=` tensor that was resized
             return result.as_strided_(moved.shape, moved.stride()).copy_(moved)
         return moved

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import reduce
+from math import prod
 
 import torch
 from torch import Tensor
 
 from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.names import aten
+from dispatchguard.policy.ops.roles import SELECTORS
 from dispatchguard.policy.ops.subscripts import is_elementwise
 
 Order = list[int]  # dimensions, outermost first
@@ -43,7 +46,7 @@ def packed(tensor: Tensor) -> Tensor:
     return tensor if is_packed(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def result_order(call: Call, shape: Sequence[int]) -> Order | None:
+def result_order(call: Call, shape: Sequence[int], dtype: torch.dtype) -> Order | None:
     """None where the order is not known to depend on the operands' strides."""
     packet, rank = call.op.packet, len(shape)
     channels_last = [0, *range(2, rank), 1]
@@ -56,7 +59,7 @@ def result_order(call: Call, shape: Sequence[int]) -> Order | None:
     is_one_member = packet.startswith("aten._foreach_") and packet != "aten._foreach_mm" and len(call["self"]) == 1
     if is_elementwise(call.op) or packet in _LEADING_OPERAND or is_one_member:
         leading = [call[_LEADING_OPERAND[packet]]] if packet in _LEADING_OPERAND else []
-        return _iteration_order([*tensors_in(leading), *call.operands], shape)
+        return _iteration_order([*tensors_in(leading), *call.operands], shape, _converted(call, dtype))
     if not _FOLLOWS_MEMORY_FORMAT.search(packet):
         return None
     if packet == "aten.cat":
@@ -76,22 +79,51 @@ def in_order(tensor: Tensor, order: Order | None) -> Tensor:
 
 def new_result(call: Call, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """Uninitialised, and in its final order, so that a large result need not be copied."""
-    order = result_order(call, shape)
+    order = result_order(call, shape, dtype or like.dtype)
     if order is None or order == sorted(order):
         return like.new_empty(shape, dtype=dtype)
     return like.new_empty([shape[dim] for dim in order], dtype=dtype).permute(_inverse(order))
+
+
+def promoted(tensors: list[Tensor]) -> torch.dtype:
+    """Torch's promotion: a 0-dim tensor counts only where it is of a higher kind than the rest."""
+    groups = ([tensor.dtype for tensor in tensors if bool(tensor.dim()) is has_dims] for has_dims in (True, False))
+    dtypes = [reduce(torch.promote_types, group) for group in groups if group]
+    leading, scalar = dtypes[0], dtypes[-1]
+    if torch.can_cast(scalar, leading):
+        return leading
+    return leading.to_complex() if leading.is_floating_point else torch.promote_types(leading, scalar)
+
+
+def _converted(call: Call, result_dtype: torch.dtype) -> list[Tensor]:
+    """The expanded operands that the CPU makes dense, by converting them, before it lays out the result."""
+    data = [tensor for argument, tensor in call.tensors if not argument.is_out and argument.name not in SELECTORS]
+    if not (expanded := [tensor for tensor in data if 0 in tensor.stride()]):
+        return []
+    common = promoted(data)
+    is_integral = torch.can_cast(common, torch.int64)
+    if is_integral and (result_dtype.is_floating_point or isinstance(call.get("other"), float)):  # as in a quotient
+        return expanded
+    return [tensor for tensor in expanded if tensor.dtype != common]
+
+
+def _dense_strides(tensor: Tensor) -> list[int]:
+    order = _iteration_order([tensor], tensor.shape)
+    return [prod(tensor.shape[inner] for inner in order[at + 1 :]) for at in _inverse(order)]
 
 
 def _inverse(order: Order) -> Order:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def _iteration_order(operands: list[Tensor], shape: Sequence[int]) -> Order:
+def _iteration_order(operands: list[Tensor], shape: Sequence[int], made_dense: Sequence[Tensor] = ()) -> Order:
     """As `TensorIteratorBase::reorder_dimensions` has it: the first operand that tells two dimensions apart decides."""
     order = list(range(len(shape)))
-    if all(tensor.is_contiguous() for tensor in operands):
+    # Unless all shapes are equal, the stride of a dimension of size 1 counts too.
+    is_plain = all(1 not in tensor.shape for tensor in operands) or all(t.shape == tuple(shape) for t in operands)
+    if is_plain and all(tensor.is_contiguous() for tensor in operands):
         return order
-    all_strides = [_broadcast_strides(tensor, shape) for tensor in operands]
+    all_strides = [_broadcast_strides(tensor, shape, any(tensor is each for each in made_dense)) for tensor in operands]
 
     def is_outside(first: int, second: int) -> bool | None:
         for strides in all_strides:
@@ -113,10 +145,10 @@ def _iteration_order(operands: list[Tensor], shape: Sequence[int]) -> Order:
     return order
 
 
-def _broadcast_strides(tensor: Tensor, shape: Sequence[int]) -> list[int]:
-    strides = [0] * len(shape)
+def _broadcast_strides(tensor: Tensor, shape: Sequence[int], is_made_dense: bool) -> list[int]:
+    own, strides = _dense_strides(tensor) if is_made_dense else tensor.stride(), [0] * len(shape)
     for dim in range(-min(tensor.dim(), len(shape)), 0):
-        strides[dim] = 0 if tensor.shape[dim] == 1 and shape[dim] != 1 else tensor.stride(dim)
+        strides[dim] = 0 if tensor.shape[dim] == 1 and shape[dim] != 1 else own[dim]
     return strides
 
 

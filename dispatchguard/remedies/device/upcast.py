@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from functools import reduce
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from dispatchguard.policy.ops.roles import SELECTORS, TRANSFERS
 from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.policy.rules.schema import Entry
 from dispatchguard.remedies.device.conversion import convert_by_bits
+from dispatchguard.remedies.device.layout import promoted
 from dispatchguard.remedies.raw_bytes import rounded
 from dispatchguard.remedies.substitution import run_with_substitutes
 
@@ -49,7 +49,7 @@ def upcast(call: Call, entry: Entry) -> Any:
     if any(_depends_on_range(call, dtype) for dtype in narrow):
         return NotImplemented
 
-    usual = call.get("dtype") or call.get("out_dtype") or call.get("input_dtype") or _promoted(data)
+    usual = call.get("dtype") or call.get("out_dtype") or call.get("input_dtype") or promoted(data)
     changes: dict[str, Any] = {key: _WIDER[dtype] for key, dtype in asked.items() if dtype in narrow}
     if call.get("half_to_float"):
         changes["half_to_float"], usual = False, torch.float32
@@ -105,13 +105,3 @@ def _may_refuse_its_dtypes(call: Call) -> bool:
 
 def _is_data(argument: Argument, tensor: Tensor) -> bool:
     return argument.name not in SELECTORS or tensor.is_floating_point()  # the `target` of mse_loss selects nothing
-
-
-def _promoted(tensors: list[Tensor]) -> torch.dtype:
-    """Torch's promotion: a 0-dim tensor counts only where it is of a higher kind than the rest."""
-    leading = [tensor.dtype for tensor in tensors if tensor.dim()] or [tensor.dtype for tensor in tensors]
-    dtype = reduce(torch.promote_types, leading)
-    for scalar in tensors:
-        if not torch.can_cast(scalar.dtype, dtype):
-            dtype = torch.promote_types(dtype, scalar.dtype)
-    return dtype
