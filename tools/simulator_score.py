@@ -1,6 +1,6 @@
 """Prints the simulator's precision and recall against what PyTorch's own CI records of a Mac.
 
-    python tools/simulator_score.py [--worst-case] [--list]
+    python tools/simulator_score.py [--list]
 
 A pair is an OpInfo entry and a dtype that the CPU has for it. Exits with 1 if either figure is below 95%.
 """
@@ -26,10 +26,9 @@ def cause_of(error: Exception) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--worst-case", action="store_true")
     parser.add_argument("--list", action="store_true", help="name each pair on which the two differ")
     arguments = parser.parse_args()
-    simulator.install(arguments.worst_case)
+    simulator.install(worst_case=False, torch=torch.__version__)
     record = upstream_record.read(upstream_record.INSTALLED)
     found: Counter[str] = Counter()
     counts: Counter[str] = Counter()

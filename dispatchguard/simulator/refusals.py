@@ -56,13 +56,13 @@ REPORTED = (
     Refusal("baddbmm", _empty("batch1", "batch2"), _EMPTY, fixed_in_torch=(2, 14)),
     # https://github.com/pytorch/pytorch/issues/186972
     Refusal("index_add", lambda a: a["source"].numel() == 0 < a["index"].numel(), _EMPTY, fixed_in_torch=(2, 13)),
-    # https://github.com/pytorch/pytorch/issues/190050, on 2.13 and a nightly of 2.14
+    # https://github.com/pytorch/pytorch/issues/190050; the OpInfo samples of 2.14 have this case, and pass
     Refusal(
         "linear",
         lambda a: a["input"].shape[-1:] == (0,) and 0 not in (*a["input"].shape[:-1], *a["weight"].shape[:-1]),
         "Metal would abort the process here: no input features in aten::linear",
         SimulatedAbort,
-        fixed_in_torch=(2, 15),
+        fixed_in_torch=(2, 14),
     ),
     Refusal(
         "_adaptive_avg_pool2d adaptive_avg_pool2d",
