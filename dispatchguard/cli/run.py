@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow", action="append", metavar="NAME", help="an op or rule id to spare from --strict; repeatable"
     )
+    parser.add_argument("--float64", metavar="|".join(settings.FLOAT64_CHOICES), help="what float64 is on the device")
     add_rule_options(parser)
     add_device_option(parser)
     add_target_options(parser, "the Mac that --simulate stands in for")

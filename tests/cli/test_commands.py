@@ -8,6 +8,7 @@ import torch
 from support import run_command, run_python
 
 from dispatchguard.cli import main
+from dispatchguard.settings import Settings
 
 PROGRAM = """
 import sys, torch
@@ -54,6 +55,7 @@ def test_the_example_shows_all_three_guards():
         (["rules", "--chip", "i7"], "'i7' is no Apple chip"),
         (["rules", "--device", "cuda", "--chip", "M1"], "need the mps device"),
         (["run", "--torch", "2.12", "-m", "json"], "add --simulate"),
+        (["run", "--float64", "half", "-m", "json"], "'half'"),
         (["rules", "--device", "tpu"], "cannot guard device 'tpu'"),
     ],
 )
@@ -156,6 +158,16 @@ def test_run_allows_what_it_is_told_to(tmp_path):
     options = ["--simulate", "--strict", "--no-verify", "--allow", "special_log_ndtr"]
     child = run_command("run", *options, tmp_path / "program.py")
     assert (child.returncode, child.stdout, "GuardError" in child.stderr) == (1, "allowed\n", True), child.stderr
+
+
+def test_run_hands_its_options_to_child_processes(tmp_path):
+    (tmp_path / "parent.py").write_text(
+        "import subprocess, sys\n"
+        "subprocess.run([sys.executable, '-c', 'from dispatchguard import settings; print(settings.resolve())'])"
+    )
+    options = ["--simulate", "--strict", "--no-verify", "--allow", "take", "--float64", "Float32"]
+    child = run_command("run", *options, tmp_path / "parent.py")
+    assert child.stdout == f"{Settings(strict=True, verify=False, allow=('take',), float64='float32')}\n", child.stderr
 
 
 def test_doctor():

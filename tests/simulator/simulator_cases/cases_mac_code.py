@@ -18,7 +18,6 @@ def test_torch_reports_the_device():
     assert torch.backends.mps.is_macos_or_newer(14, 0) and not torch.backends.mps.is_macos_or_newer(99, 0)
     assert "simulated" in torch.backends.mps.get_name()
     assert torch.accelerator.current_accelerator().type == "mps"
-    assert not hasattr(torch.mps, "_initialized")  # so torch.utils.checkpoint forgets the random state, as on a Mac
     assert BACKENDS["mps"].dispatch_key == "PrivateUse1"
 
 

@@ -34,3 +34,4 @@ y = torch.arange(3.0, device="mps", requires_grad=True)
 y.square().sum().backward()
 assert torch.equal(y.grad.cpu(), x.grad)
 assert "torch._dynamo" not in sys.modules
+assert not hasattr(torch.mps, "_initialized")  # so torch.utils.checkpoint forgets the random state, as on a Mac
