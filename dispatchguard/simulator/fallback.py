@@ -40,6 +40,11 @@ def refuse_sparse(op: private.Op, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 @never_compiled
+def refuse_compressed(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError("Could not run 'new_compressed_tensor' from the 'mps:0' device.)")
+
+
+@never_compiled
 def run_on_cpu(op: private.Op, *args: Any, **kwargs: Any) -> Any:
     """Copies every operand down and every result up. Autograd stays as the caller has it, which `linalg_svd` needs."""
     global _has_warned

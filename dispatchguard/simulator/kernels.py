@@ -21,6 +21,11 @@ KEY = "PrivateUse1"
 _EXTRA_JOBS = ("convolution", "convolution_backward")
 # A Mac calls its kernel only when no gradient is needed. Here it would always be called, and it has no backward.
 _LEFT_COMPOSITE = ("_fused_rms_norm",)
+# These end in `new_compressed_tensor`, which refuses MPS but not a custom device.
+_COMPRESSED_FACTORIES = (
+    *("empty.memory_format", "_sparse_compressed_tensor_with_dims", "_sparse_compressed_tensor_unsafe", "_to_copy"),
+    *("sparse_compressed_tensor.comp_plain_value_size", "sparse_compressed_tensor.comp_plain_value"),
+)
 # Every device shares the sparse kernels of these, which reach the indices and values through dense ops.
 _SPARSE_STORAGE_OPS = frozenset(
     "_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors empty empty_like zeros zero_ clone copy_ "
@@ -56,6 +61,8 @@ def register(aten: torch.library.Library, everything: torch.library.Library, mac
         if "SparseMPS" in keys:
             aten.impl(name, _kernel(functools.partial(_sparse_body, name, mac, release)), f"Sparse{KEY}")
     everything.fallback(fallback.refuse_sparse, f"Sparse{KEY}")
+    for name in _COMPRESSED_FACTORIES:
+        aten.impl(name, fallback.refuse_compressed, f"SparseCsr{KEY}")
 
 
 def _kernel(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:

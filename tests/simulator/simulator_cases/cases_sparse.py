@@ -54,6 +54,10 @@ def test_what_a_mac_lacks_is_refused():
         torch.hspmm(sparse("mps"), dense("mps"))
     with pytest.raises(NotImplementedError):
         dense("mps").to_sparse_csr()
+    with pytest.raises(NotImplementedError, match="new_compressed_tensor"):
+        dense("cpu").to_sparse_csr().to("mps")
+    with pytest.raises(NotImplementedError, match="new_compressed_tensor"):
+        torch.sparse_csr_tensor([0, 1], [0], [1.0], device="mps")
     with pytest.raises(TypeError, match="float64"):
         sparse("cpu").double().to("mps")
     with pytest.raises(RuntimeError, match="two devices"):
