@@ -9,6 +9,7 @@ from typing import NamedTuple
 class Backend(NamedTuple):
     name: str  # the device type, as users write it
     dispatch_key: str
+    torch: str | None = None  # the release that it behaves as, if not the installed one
 
 
 BACKENDS = {"mps": Backend("mps", "MPS"), "cuda": Backend("cuda", "CUDA")}

@@ -82,7 +82,7 @@ def local_target(backend: Backend) -> Target:
     absent = any_target(backend)
     if not is_available(backend):
         return absent
-    present = absent._replace(dispatch_key=backend.dispatch_key)
+    present = absent._replace(dispatch_key=backend.dispatch_key, torch=backend.torch or absent.torch)
     if backend.name == "cuda":
         return present._replace(chip=torch.cuda.get_device_name())
     return present._replace(macos=_macos_version(), chip=torch.backends.mps.get_name())

@@ -14,7 +14,7 @@ from dispatchguard.errors import GuardError
 from dispatchguard.simulator import autocast, kernels, python_api, releases, workarounds
 from dispatchguard.simulator.counters import allocated_bytes, break_op, copied_bytes, jobs
 from dispatchguard.simulator.limits import SimulatedAbort
-from dispatchguard.simulator.mac import VARIABLE, Mac, describe_mac
+from dispatchguard.simulator.mac import INSTALLED_TORCH, VARIABLE, Mac, describe_mac
 
 __all__ = [
     "SimulatedAbort",
@@ -82,4 +82,5 @@ def install(
         autocast.register(aten, everything)
         python_api.patch(mac)
         _mac = mac
-        backend.replace(backend.Backend("mps", kernels.KEY))
+        other_release = None if mac.torch == INSTALLED_TORCH else "{}.{}.0".format(*mac.torch)
+        backend.replace(backend.Backend("mps", kernels.KEY, other_release))

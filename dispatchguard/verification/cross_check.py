@@ -178,6 +178,7 @@ class CrossCheck:
             if not is_checkable(rules) or not is_strided(call) or is_copy:
                 return None
             is_too_large = not is_strict and slices.elements(call, []) > slices.MAX_ELEMENTS and not axes_of(call)
+            is_too_large &= bool(call.op.written)  # only then does starting cost a copy
             return None if is_too_large else cls(call, is_strict)
 
         return _or_none(call, start)

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from dispatchguard.policy.ops.axes import Axis, axes_of, members, narrowed
 from dispatchguard.policy.ops.call import Call, tensors_in
+from dispatchguard.remedies.device.convolution import stretch_of
 from dispatchguard.remedies.raw_bytes import unexpanded
 
 # In elements, of operands and results together. A call is cut down to the first, and not checked above the second.
 TARGET_ELEMENTS = 1 << 17
 MAX_ELEMENTS = 1 << 21
-_MAX_LINALG_ELEMENTS = 1 << 18  # a factorisation takes cubic time
+# Their time grows faster than their size.
+_MAX_ELEMENTS_BY_NAME = {"linalg": 1 << 18, "attention": 1 << 20}
 
 
 class Slice(NamedTuple):
@@ -57,6 +59,18 @@ def _cut(part: Slice, axis: Axis, start: int, length: int) -> Slice:
     return Slice(narrowed(part.before, axis, start, length), narrowed(part.after, axis, start, length), results, whole)
 
 
+def _rows_of_convolution(part: Slice, is_far: bool) -> Slice:
+    """One channel of one large image is large too. Its rows overlap in the input, so they are no axis."""
+    for dim in range(2, part.results[0].dim()):
+        if (size := _size(part)) > TARGET_ELEMENTS:
+            count = part.results[0].shape[dim]
+            length = max(count * TARGET_ELEMENTS // size, 1)
+            start = (count - length) * is_far
+            piece, _ = stretch_of(part.after, dim, start, length)
+            part = Slice(piece, piece, [part.results[0].narrow(dim, start, length)])
+    return part
+
+
 def _corner(part: Slice, position: int, is_far: bool) -> Slice:
     """Cuts first what shrinks it most, and at last what is already short, while that is needed."""
     for shortest, target in ((2, TARGET_ELEMENTS), (1, MAX_ELEMENTS)):
@@ -67,16 +81,19 @@ def _corner(part: Slice, position: int, is_far: bool) -> Slice:
             carried = max(_carried(part, axis), 1)
             length = min(max(axis.size * (target - size + carried) // carried, shortest), axis.size - 1)
             part = _cut(part, axis, (axis.size - length) * is_far, length)
+        if part.after.op.name == "aten.convolution.default" and not part.after["transposed"]:
+            part = _rows_of_convolution(part, is_far)
     return part
 
 
 def slices_of(call: Slice) -> Iterator[Slice]:
     """The call itself if it is small; nothing if it is large and cannot be cut."""
-    limit = _MAX_LINALG_ELEMENTS if "linalg" in call.after.op.packet else MAX_ELEMENTS
-    if _size(call) <= TARGET_ELEMENTS or not axes_of(call.after):
-        yield from [call] if _size(call) <= limit else []
+    name = call.after.op.packet
+    limit = min([MAX_ELEMENTS, *(most for word, most in _MAX_ELEMENTS_BY_NAME.items() if word in name)])
+    if _size(call) <= TARGET_ELEMENTS:
+        yield call
         return
-    pending = [at for at, result in enumerate(call.results) if isinstance(result, Tensor)]
+    pending = [at for at, result in enumerate(call.results) if isinstance(result, Tensor)] or [0]
     while pending:
         position = pending.pop(0)
         near, far = _corner(call, position, False), _corner(call, position, True)

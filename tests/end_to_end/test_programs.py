@@ -156,12 +156,12 @@ def sparse_adam(device, dtype):
         sparse_adam,
     ],
 )
-def test_sparse_coo(protect, stand_in, device, compute, dtype):
+def test_sparse_coo(protect, device, compute, dtype):
     with protect():
         assert_like_cpu(lambda d: compute(d, dtype).to_dense(), device)
 
 
-def test_a_sparse_kernel_that_refuses_is_retried(protect, stand_in, device, breaks):
+def test_a_sparse_kernel_that_refuses_is_retried(protect, device, breaks):
     def compute(device):
         return torch.addmm(sample(4, 2, device=device), sparse(device, torch.float32), sample(4, 2, device=device))
 

@@ -85,6 +85,9 @@ LARGE = {
     "mm": lambda d: sample(3000, 300, device=d) @ sample(300, 2000, device=d),
     "bmm": lambda d: torch.bmm(sample(40, 200, 100, device=d), sample(40, 100, 300, device=d)),
     "convolution": lambda d: F.conv2d(sample(24, 8, 100, 100, device=d), sample(8, 8, 1, 1, device=d)),
+    "convolution of one image": lambda d: F.conv2d(
+        sample(1, 9, 500, 500, device=d), sample(1, 9, 3, 3, device=d), None, 2, 1
+    ),
     "native_layer_norm": lambda d: F.layer_norm(sample(4000, 600, device=d), [600]),
     "_softmax": lambda d: sample(4000, 600, device=d).softmax(1),
     "mul": lambda d: sample(3_000_000, device=d).mul_(2),
@@ -99,7 +102,7 @@ def test_a_large_call_is_checked_by_slices_up_to_its_far_end(protect, device, br
         LARGE[op](device)
     assert 0 < max(sizes) <= 2 * slices.TARGET_ELEMENTS
     assert not guard.report.events
-    breaks(op, how="tail")
+    breaks(op.split()[0], how="tail")
     with protect() as guard:
         torch.testing.assert_close(LARGE[op](device).cpu(), LARGE[op]("cpu"), rtol=1e-4, atol=1e-3)
     assert [event.rule for event in guard.report.events] == ["verify"]

@@ -153,7 +153,8 @@ class Hook:
         return call.run()
 
     def _no_kernel(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(f"Could not run '{self.name}' with arguments from the '{self._key}' backend.")
+        backend = self._key.replace("PrivateUse1", "MPS")  # as the simulator calls itself
+        raise NotImplementedError(f"Could not run '{self.name}' with arguments from the '{backend}' backend.")
 
     def redispatch(self, call: Call) -> Any:
         try:

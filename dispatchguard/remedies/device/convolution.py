@@ -95,7 +95,13 @@ def _part(call: Call, dim: int, start: int, length: int, compute: Callable[[Call
         weight = call["weight"].narrow(1 if call["transposed"] else 0, start, length)
         bias = None if call["bias"] is None else call["bias"].narrow(0, start, length)
         return compute(call.replace(weight=weight, bias=bias))
-    at = dim - 2
+    piece, skipped = stretch_of(call, dim, start, length)
+    return compute(piece).narrow(dim, skipped, length)
+
+
+def stretch_of(call: Call, dim: int, start: int, length: int) -> tuple[Call, int]:
+    """A call whose result holds that stretch of a spatial dimension, and the place in it where the stretch begins."""
+    call, at = _spelt_out(call), dim - 2
     stride, reach, shift = call["stride"][at], _reach(call, at), call["padding"][at]
     if call["transposed"]:  # every input that reaches the stretch, and enough zeros to cover it
         first, last = (start + shift - reach + 1) // stride, -(-(start + length - 1 + shift) // stride)
@@ -103,8 +109,7 @@ def _part(call: Call, dim: int, start: int, length: int, compute: Callable[[Call
     else:
         first, last, skipped = start * stride - shift, (start + length - 1) * stride - shift + reach - 1, 0
     unpadded = {name: [*call[name][:at], 0, *call[name][at + 1 :]] for name in ("padding", "output_padding")}
-    piece = call.replace(input=_window(call["input"], dim, first, last + 1), **unpadded)
-    return compute(piece).narrow(dim, skipped, length)
+    return call.replace(input=_window(call["input"], dim, first, last + 1), **unpadded), skipped
 
 
 def _window(tensor: Tensor, dim: int, start: int, stop: int) -> Tensor:
