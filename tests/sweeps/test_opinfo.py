@@ -17,7 +17,6 @@ from dispatchguard.probe.workers import VARIANTS, Workers
 # Entries that are known to differ from the CPU, each with its cause.
 KNOWN = {
     "nn.functional.scaled_dot_product_attention": "a gradient that should be zero holds other rounding noise",
-    "renorm": "in float64, torch's gradient formula asks for a float32 norm on MPS, which raises",
     "nn.functional.multi_margin_loss": "on an empty batch the CPU returns uninitialised memory",
     "nn.functional.multilabel_margin_loss": "on an empty batch the CPU returns uninitialised memory",
 }
