@@ -33,7 +33,7 @@ def _work(name, rows, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"), [("decode", 0), ("_scaled_mm", 32), ("_scaled_mm", 1024), ("_int_mm", 32), ("_int_mm", 1024)]
+    ("name", "rows"), [("decode", 0), ("_scaled_mm", 1), ("_scaled_mm", 16), ("_int_mm", 32), ("_int_mm", 1024)]
 )
 def test_on_the_device_beside_a_detour(race, figure, device, tmp_path, name, rows):
     def guard(action):
@@ -49,7 +49,9 @@ def test_on_the_device_beside_a_detour(race, figure, device, tmp_path, name, row
     assert {event.action for event in remedy.report.events} - {"store"} == {RULES[name][1]}
 
     row = f"{name}, {rows} rows" if rows else name
-    times = race({"cpu": (lambda: detour, work), "device": (lambda: remedy, work)}, rounds=3, tries=3)
+    times = race(
+        {"cpu": (lambda: detour, work), "device": (lambda: remedy, work)}, rounds=1, tries=2
+    )  # the CPU's float8 product takes seconds
     figure("low precision", row, "times faster", speedup := times["cpu"] / times["device"])
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -156,3 +156,19 @@ def test_enabling_before_the_simulator_is_there():
         print(torch.ones(0, device="mps").sum().item())
     """)
     assert child.stdout == "0.0\n", child.stderr
+
+
+def test_a_trusted_op_that_can_ask_for_float64_keeps_its_hook(trusting, device, tmp_path):
+    (pack := tmp_path / "trust.toml").write_text('[[trust]]\nid = "sums"\nreason = "Because."\nops = ["sum"]')
+    trusting(rules=[pack], verify=False)
+    assert_like_cpu(lambda d: sample(3, device=d).sum(0, dtype=torch.float64), device)
+
+
+def test_the_variable_leaves_the_device_alone_until_it_is_used(stand_in):
+    """Asking for the device starts Metal, which a forked child then cannot use."""
+    code = """
+        import torch
+        from dispatchguard.policy.target import local_target
+        print(local_target.cache_info().currsize, torch.ones(0, device="mps").sum().item())
+    """
+    assert run_python(code, DISPATCHGUARD="1").stdout == "0 0.0\n"

@@ -43,7 +43,7 @@ def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> boo
     has_own_kernel = has_kernel(name, dispatch_key)
     if not has_own_kernel and has_kernel(name, IMPLICIT):
         return False  # a kernel here would cut the op off from its backward; the ops inside it are hooked
-    is_trusted = trusts and name not in TENSOR_OVERLOADS and not policy.trusted_keys.isdisjoint((packet, overload))
+    is_trusted = trusts and _is_trusted(policy, name)
     # An allocation beyond the limits brings the hooks of trusted ops back.
     rules = [rule for rule in policy.rules_naming(packet, overload) if not (is_trusted and _is_beyond(policy, rule))]
     if rules:
@@ -58,6 +58,12 @@ def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> boo
     if packet in TRANSFERS:
         return has_own_kernel or (overload == "aten.copy_.default" and bool(policy.gaps or policy.limits))
     return has_own_kernel or packet in SIZED_OPS or overload in _REFUSING_COMPOSITES or has_kernel(name, "CPU")
+
+
+def _is_trusted(policy: Policy, name: str) -> bool:
+    if name in TENSOR_OVERLOADS or policy.trusted_keys.isdisjoint(keys_of(name)):
+        return False
+    return not (policy.gaps and "dtype" in find_operator(name).arguments)  # as in sum(dtype=torch.float64)
 
 
 def _is_beyond(policy: Policy, rule: Rule) -> bool:
