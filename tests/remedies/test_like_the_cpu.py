@@ -64,6 +64,7 @@ CASES = {
     "list fails when upcast": ("upcast _foreach_add_", fails_midway),
     "bound wraps": ("upcast clamp", lambda d: turned(d).abs().to(torch.uint8).clamp(-1, 2)),
     "bound overflows": ("upcast clamp", lambda d: turned(d, torch.float16).clamp(max=1e6)),
+    "all of bytes": ("upcast all", lambda d: turned(d).abs().to(torch.uint8).all(0)),
     "half times complex": ("upcast mul", lambda d: torch.view_as_real(turned(d, torch.float16) * 1j)),
     "clamp of bool": ("decompose clamp", lambda d: torch.clamp(*[turned(d, torch.bool)] * 3)),
     "clamp of complex": ("decompose clamp", lambda d: torch.clamp(*[turned(d, torch.complex64)] * 3)),

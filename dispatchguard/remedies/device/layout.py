@@ -60,8 +60,15 @@ def result_order(call: Call, shape: Sequence[int], dtype: torch.dtype) -> Order 
     if is_elementwise(call.op) or packet in _LEADING_OPERAND or is_one_member:
         leading = [call[_LEADING_OPERAND[packet]]] if packet in _LEADING_OPERAND else []
         return _iteration_order([*tensors_in(leading), *call.operands], shape, _converted(call, dtype))
+    if packet == "aten.roll":  # a `cat` of two slices, which is contiguous if one of them is empty
+        moves = [shape[dim] and shift % shape[dim] for shift, dim in zip(call["shifts"], call["dims"], strict=False)]
+        return channels_last if moves and all(moves) and _suggests_channels_last(call["self"]) else None
     if not _FOLLOWS_MEMORY_FORMAT.search(packet):
         return None
+    if "batch_norm" in packet and "backward" not in packet and all(t.is_contiguous() for t in call.operands[1:]):
+        image = call.operands[0]  # `suggest_memory_format_contig` overlooks the strides of dimensions of size 1
+        if image.dim() == rank and rank in (4, 5) and image.permute(channels_last).is_contiguous():
+            return channels_last
     if packet == "aten.cat":
         images, join = call["tensors"], all
     else:

@@ -83,6 +83,8 @@ def _depends_on_range(call: Call, dtype: torch.dtype) -> bool:
         return True
     if dtype.is_floating_point or dtype.is_complex:
         return any(type(each) in (int, float) and torch.finfo(dtype).max < abs(each) < math.inf for each in scalars)
+    if dtype is torch.uint8 and call.op.packet in aten("all any"):  # they answer in uint8, and else in bool
+        return True
     held = range(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
     return any(type(each) is int and each not in held for each in scalars)
 
