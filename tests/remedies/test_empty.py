@@ -134,7 +134,7 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_operand_stays_where_it_is(protect, device, ledger, name):
     big = sample(512, 512, device=device)
-    with protect(strict=True):
+    with protect(strict=True, verify=False):  # the check of a first call copies its operands
         before = ledger.copied_bytes()
         result = LARGE[name](big)
         assert ledger.copied_bytes() - before < 1000

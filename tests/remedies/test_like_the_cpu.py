@@ -68,6 +68,10 @@ CASES = {
     "half times complex": ("upcast mul", lambda d: torch.view_as_real(turned(d, torch.float16) * 1j)),
     "clamp of bool": ("decompose clamp", lambda d: torch.clamp(*[turned(d, torch.bool)] * 3)),
     "clamp of complex": ("decompose clamp", lambda d: torch.clamp(*[turned(d, torch.complex64)] * 3)),
+    "strided bias of another dtype": (
+        "contiguous linear",
+        lambda d: F.linear(sample(3, device=d), turned(d), sample(4, 2, dtype=torch.float64, device=d)[:, 0]),
+    ),
     "bias of another dtype": (
         "decompose linear",
         lambda d: F.linear(sample(2, 4, 3, device=d), turned(d), sample(4, 4, dtype=torch.float64, device=d)),

@@ -56,6 +56,8 @@ def _depends_on_memory(call: Call) -> bool:
         return True
     if any(tensor.layout is not torch.strided or tensor.is_nested for _, tensor in call.tensors):
         return True
+    if call.op.packet == "aten.linear" and len({tensor.dtype for tensor in call.operands}) > 1:
+        return True  # strides decide whether `addmm`, which refuses two dtypes, takes the bias
     if not call.op.written:
         return False
     sharing = defaultdict(list)

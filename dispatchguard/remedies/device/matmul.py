@@ -58,7 +58,6 @@ def _product_without_addend(call: Call, limits: Limits) -> Tensor:
 def _linear_as_product(call: Call, limits: Limits) -> Tensor:
     features, weight, bias = call["input"], call["weight"], call["bias"]
     require(weight.dim() == 2 and features.shape[-1:] == weight.shape[1:])
-    require(len({tensor.dtype for tensor in call.operands}) == 1)
     rows, shape = features.reshape(-1, weight.shape[1]), (*features.shape[:-1], weight.shape[0])
     if bias is not None and bias.dim() <= 1:
         return torch.addmm(bias, rows, weight.T).view(shape)
