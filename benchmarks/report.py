@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 RESULTS, DOCS = HERE / "results", HERE.parent / "docs"
 CHARTED = ("guard()", "enable(), 2.13", "enable(), 2.16")
 VARIABLES = {
-    "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # the peer for CPU detours; torch reads it once, as it loads
+    "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # the peer for CPU fallbacks; torch reads it once, as it loads
     # glibc then keeps freed buffers, as a GPU's allocator does. Else page faults decide a race, and at random.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),

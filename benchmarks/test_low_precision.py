@@ -1,4 +1,4 @@
-"""float8 decoding and the float8 and int8 products on the device, beside a CPU detour, at a language model's sizes."""
+"""float8 decoding and the float8 and int8 products on the device, beside a CPU fallback, at a large model's sizes."""
 
 from functools import partial
 
@@ -35,14 +35,14 @@ def _work(name, rows, device):
 @pytest.mark.parametrize(
     ("name", "rows"), [("decode", 0), ("_scaled_mm", 1), ("_scaled_mm", 16), ("_int_mm", 32), ("_int_mm", 1024)]
 )
-def test_on_the_device_beside_a_detour(race, figure, device, tmp_path, name, rows):
+def test_on_the_device_beside_a_fallback(race, figure, device, tmp_path, name, rows):
     def guard(action):
         path = tmp_path / f"{action}.toml"
         path.write_text(f'[[rule]]\nid = "{action}"\nreason = "Timed."\naction = "{action}"\n{RULES[name][0]}\n')
         return dispatchguard.guard(device=device, rules=[path], verify=False)
 
-    work, detour, remedy = _work(name, rows, device), guard("cpu"), guard(RULES[name][1])
-    with detour:
+    work, fallback, remedy = _work(name, rows, device), guard("cpu"), guard(RULES[name][1])
+    with fallback:
         expected = work().cpu()
     with remedy:
         torch.testing.assert_close(work().cpu(), expected, **({"rtol": 0.02, "atol": 0.02} if "scaled" in name else {}))
@@ -50,7 +50,7 @@ def test_on_the_device_beside_a_detour(race, figure, device, tmp_path, name, row
 
     row = f"{name}, {rows} rows" if rows else name
     times = race(
-        {"cpu": (lambda: detour, work), "device": (lambda: remedy, work)}, rounds=1, tries=2
+        {"cpu": (lambda: fallback, work), "device": (lambda: remedy, work)}, rounds=1, tries=2
     )  # the CPU's float8 product takes seconds
     figure("low precision", row, "times faster", speedup := times["cpu"] / times["device"])
     if device == "cuda":

@@ -1,4 +1,4 @@
-"""A CPU detour beside PyTorch's own fallback, and each on-device remedy beside a CPU detour."""
+"""A CPU fallback beside PyTorch's own fallback, and each on-device remedy beside a CPU fallback."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ WITHOUT_KERNELS = {
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("op", WITHOUT_KERNELS)
-def test_detour_beside_the_fallback(race, figure, device, op, size):
+def test_fallback_beside_torchs(race, figure, device, op, size):
     if device != "mps" or simulator.is_installed() or os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") != "1":
         pytest.skip("needs an mps device with PYTORCH_ENABLE_MPS_FALLBACK=1")
 
@@ -39,8 +39,8 @@ def test_detour_beside_the_fallback(race, figure, device, op, size):
     times = race(contenders, rounds=3, tries=10)  # the heap takes several tries to settle
     if not block.report.events:
         pytest.skip("this torch has a kernel for the op")
-    for name in ("guard()", "enable()", "plain CPU"):
-        figure("detour", f"{op}, {size}", name, times["fallback"] / times[name])
+    for name, column in ("guard()", "guard()"), ("enable()", "enable()"), ("fallback", "torch's fallback"):
+        figure("fallback", f"{op}, {size}", column, times[name] / times["plain CPU"])
 
 
 def _bfloat16(*shape, device):
@@ -83,14 +83,14 @@ ON_DEVICE = {
 
 
 @pytest.mark.parametrize("name", ON_DEVICE)
-def test_on_device_beside_a_detour(race, figure, device, tmp_path, name):
+def test_on_device_beside_a_fallback(race, figure, device, tmp_path, name):
     if device == "mps" and sys.platform != "darwin":
         pytest.skip("here the device is the CPU")
     action, op, build = ON_DEVICE[name]
     guards = {}
     for each in ("cpu", action):
         (pack := tmp_path / f"{each}.toml").write_text(f'[[rule]]\nid="x"\nops="{op}"\naction="{each}"\nreason="x"')
-        guards[each] = dispatchguard.guard(device, rules=[pack])
+        guards[each] = dispatchguard.guard(device, rules=[pack], verify=False)
     work = build(device)
     times = race({each: (lambda guard=guard: guard, work) for each, guard in guards.items()}, rounds=5)
     assert {event.action for event in guards[action].report.events} == {action}

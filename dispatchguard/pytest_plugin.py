@@ -25,7 +25,7 @@ _MARKER_OPTIONS = ("enabled", "device", "rules", "ignore", "strict", "verify", "
 _LISTS = {
     "rules": "rule files, relative to this file, and names of shipped packs",
     "ignore": "ids of rules to lift",
-    "allow": "ops and rule ids whose CPU detours strict mode permits",
+    "allow": "ops and rule ids whose CPU fallbacks strict mode permits",
 }
 
 

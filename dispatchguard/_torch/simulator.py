@@ -138,7 +138,7 @@ def aten_ops_registered_for(key: str) -> list[str]:
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
 
 
-def tensor_over(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+def tensor_on_storage(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
     """A tensor on the device of `storage`, with the dtype, geometry and lazy signs of `like`."""
     if storage.device.type == "cpu":
         tensor = torch.empty(0, dtype=like.dtype, device="cpu")

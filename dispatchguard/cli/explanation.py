@@ -56,7 +56,7 @@ def _defaults(op: Operator, tensor: str) -> dict[str, Any]:
 
 
 def _fate(policy: Policy, call: Call, missing: frozenset[str] | None) -> Iterator[str]:
-    plan = policy.plan(call.op)
+    plan = policy.rules_for(call.op)
     if missing is not None and call.op.namespace == "aten" and plan.role in (Role.KERNEL, Role.MISSING):
         is_missing = call.op.qualified_name.removeprefix("aten::") in missing
         plan = plan._replace(role=Role.MISSING if is_missing else Role.KERNEL)

@@ -45,7 +45,7 @@ def value_of(node: Node) -> Any:
     return value
 
 
-def call_of(node: Node) -> TracedCall | None:
+def traced_call_of(node: Node) -> TracedCall | None:
     """None for a node that is no operator call: an input, arithmetic on sizes, control flow."""
     if node.op != "call_function" or (op := operator_behind(node.target)) is None:
         return None

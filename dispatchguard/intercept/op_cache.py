@@ -90,7 +90,7 @@ class OpCaches:
         if cache is not None and key and cache.rules.role in _WITHOUT_KERNEL and op.has_kernel(key):
             self.forget(op.qualified_name)  # a library has supplied a kernel
             cache = None
-        return cache or self._caches.setdefault(op, OpCache(self.policy, self.policy.plan(op)))
+        return cache or self._caches.setdefault(op, OpCache(self.policy, self.policy.rules_for(op)))
 
     def for_device_call(self, op: Operator) -> OpCache:
         self.has_seen_device = True

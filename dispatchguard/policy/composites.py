@@ -43,10 +43,10 @@ def _inner_ops(op: Operator) -> list[Operator] | None:
 def has_rules_of_its_own(policy: Policy, op: Operator) -> bool:
     """Whether some rule on this op would not be met again, with the same meaning, on the one job inside it."""
     inner = _inner_ops(op) or []
-    shared = [rule for rule, _ in policy.plan(inner[0]).rules] if len(inner) == 1 else []
+    shared = [rule for rule, _ in policy.rules_for(inner[0]).rules] if len(inner) == 1 else []
     return any(
         rule not in shared or any(isinstance(expected, Test) for expected in rule.when.values())
-        for rule, _ in policy.plan(op).rules
+        for rule, _ in policy.rules_for(op).rules
     )
 
 

@@ -23,9 +23,9 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-def decide(policy: Policy, plan: OpRules, call: Call, skip: Collection[str] = ()) -> Verdict | None:
+def decide(policy: Policy, rules: OpRules, call: Call, skip: Collection[str] = ()) -> Verdict | None:
     """What must be done instead of the call, or None to let it through. `skip` holds ids of rules to pass over."""
-    role = plan.role
+    role = rules.role
     if role is Role.UNGUARDED or not involves_device(policy, call):
         return None
     if role is Role.ALLOCATION or role is Role.RETYPING:
@@ -33,7 +33,7 @@ def decide(policy: Policy, plan: OpRules, call: Call, skip: Collection[str] = ()
             return Verdict(gap, "reject" if gap.action == "reject" else "store")
         return _unlisted(policy, call)
 
-    shape = result_shape(call, plan.shape_of)
+    shape = result_shape(call, rules.shape_of)
     # A composite is judged by the ops inside it; a factory has nothing inside that its arguments do not show.
     whole = role in (Role.KERNEL, Role.MISSING) or (
         role is Role.COMPOSITE_EXPLICIT and shape is not None and not call.operands
@@ -50,12 +50,12 @@ def decide(policy: Policy, plan: OpRules, call: Call, skip: Collection[str] = ()
         return Verdict(EMPTY, "empty")
     if whole and _draws_on_cpu(call) and CPU_GENERATOR.id not in policy.ignore:
         return Verdict(CPU_GENERATOR, "cpu")
-    for rule, matches in plan.rules:
+    for rule, matches in rules.rules:
         if rule.id not in skip and matches(call):
             return Verdict(rule, rule.action)
     # A composite with a CPU kernel of its own goes there whole, so that the answer is the CPU's to the last bit.
-    if (gap := gap_of(policy, call)) and (whole or role is Role.TRANSFER or _has_own_cpu_kernel(plan)):
-        return Verdict(gap, _action_for_dtype(policy, gap, plan, call, tried=gap.id in skip))
+    if (gap := gap_of(policy, call)) and (whole or role is Role.TRANSFER or _has_own_cpu_kernel(rules)):
+        return Verdict(gap, _action_for_dtype(policy, gap, rules, call, tried=gap.id in skip))
     if role is Role.MISSING and policy.guards_missing and all(t.layout is torch.strided for t in call.operands):
         return Verdict(MISSING, "cpu")
     return _unlisted(policy, call)
@@ -97,10 +97,10 @@ def is_plain_copy(call: Call) -> bool:
     )
 
 
-def _action_for_dtype(policy: Policy, gap: DtypeGap, plan: OpRules, call: Call, tried: bool) -> str:
+def _action_for_dtype(policy: Policy, gap: DtypeGap, rules: OpRules, call: Call, tried: bool) -> str:
     if gap.action == "reject":
         return "reject"
-    if plan.role is Role.TRANSFER:
+    if rules.role is Role.TRANSFER:
         if not _converts_on_device(policy, call):
             return "store"
         dtypes = {call.get("dtype"), *(tensor.dtype for tensor in call.operands)} & policy.gaps.keys()
@@ -109,11 +109,11 @@ def _action_for_dtype(policy: Policy, gap: DtypeGap, plan: OpRules, call: Call, 
     if tried:
         return "cpu"
     # A gather reads a sliver of its operand; the rest should not travel.
-    return "reinterpret" if gap.action == "cpu" and plan.op.packet in GATHERS else gap.action
+    return "reinterpret" if gap.action == "cpu" and rules.op.packet in GATHERS else gap.action
 
 
-def _has_own_cpu_kernel(plan: OpRules) -> bool:
-    return plan.role is Role.COMPOSITE_EXPLICIT and plan.op.has_kernel("CPU")
+def _has_own_cpu_kernel(rules: OpRules) -> bool:
+    return rules.role is Role.COMPOSITE_EXPLICIT and rules.op.has_kernel("CPU")
 
 
 def _converts_on_device(policy: Policy, call: Call) -> bool:

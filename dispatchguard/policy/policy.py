@@ -74,7 +74,7 @@ class Policy:
                 self._rules_by_key.setdefault(op_key(name), []).append(position)
         self.named_keys = self._rules_by_key.keys()
         self.trusted_keys = {op_key(name) for trust in self.trusts for name in trust.ops}
-        self._plans: dict[Operator, OpRules] = {}
+        self._op_rules: dict[Operator, OpRules] = {}
 
     def _active(self, entries: Iterable[E]) -> list[E]:
         return [entry for entry in entries if entry.id.lower() not in self.ignore and self.target.is_covered_by(entry)]
@@ -104,18 +104,18 @@ class Policy:
         whole = {op_key(name) for each in self.packs for name in each.pack.composites_with_kernels}
         return check_pack(loaded, None if exported else whole)
 
-    def plan(self, op: Operator) -> OpRules:
+    def rules_for(self, op: Operator) -> OpRules:
         role = role_of(op, self.target.dispatch_key)  # asked afresh, since libraries add kernels at any time
-        plan = self._plans.get(op)
-        if plan is None or plan.role is not role:
+        known = self._op_rules.get(op)
+        if known is None or known.role is not role:
             self._check_namespace(op.namespace.lower())
             keys = [*keys_of(op.qualified_name)]
             if role is Role.KERNEL and self.trusted_keys.isdisjoint(keys):
                 keys.append(op_key(EVERY_OP))
             compiled = ((rule, compile_rule(rule, op)) for rule in self.rules_naming(*keys))
             rules = tuple((rule, matches) for rule, matches in compiled if matches is not None)
-            plan = self._plans[op] = OpRules(op, role, rules, shape_function(op))
-        return plan
+            known = self._op_rules[op] = OpRules(op, role, rules, shape_function(op))
+        return known
 
     def rules_naming(self, *keys: str) -> list[Rule]:
         return [self.rules[at] for at in sorted({at for key in keys for at in self._rules_by_key.get(key, ())})]

@@ -31,21 +31,21 @@ def requested_reports() -> list[Report]:
 
 
 def summarise(report: Report) -> None:
-    """At exit, prints one line if CPU detours took a noticeable share of the time."""
+    """At exit, prints one line if CPU fallbacks took a noticeable share of the time."""
     atexit.register(_print_summary, report)
     os.register_at_fork(after_in_child=report.clear)
 
 
 def summary_line(report: Report) -> str | None:
-    detours, elapsed = costs.detours(report.events), report.elapsed
-    if not costs.is_noticeable(detours, elapsed):
+    fallbacks, elapsed = costs.fallbacks(report.events), report.elapsed
+    if not costs.is_noticeable(fallbacks, elapsed):
         return None
-    seconds = costs.cost_of(detours).seconds
+    seconds = costs.cost_of(fallbacks).seconds
     cost = (
         f"dispatchguard: {seconds:.1f} s ({costs.share(seconds, elapsed):.0%} of the time) went to ops on the CPU; "
-        f"the costliest line is {costs.by_line(detours)[0][0].location}."
+        f"the costliest line is {costs.by_line(fallbacks)[0][0].location}."
     )
-    return printable(" ".join([cost, *costs.advice(detours, elapsed)[:1], "`dispatchguard run` shows the report."]))
+    return printable(" ".join([cost, *costs.advice(fallbacks, elapsed)[:1], "`dispatchguard run` shows the report."]))
 
 
 def _print_summary(report: Report) -> None:

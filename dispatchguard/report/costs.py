@@ -11,13 +11,13 @@ from dispatchguard.report.events import Event
 _NOTICEABLE_SHARE = 0.1
 _NOTICEABLE_SECONDS = 0.5
 _MOST_OF_THE_TIME = 0.5
-_MANY_DETOURS = 100
+_MANY_FALLBACKS = 100
 
 LOWER_FLOAT64 = (
     'If float32 is precise enough, float64="float32" (DISPATCHGUARD_FLOAT64=float32) keeps that work on the device.'
 )
 REPLACE_OP = "An op without a kernel costs much of the time: try a newer torch, another op, or fewer and larger calls."
-USE_CPU = 'Most of the time went to CPU detours: device="cpu" would probably be faster.'
+USE_CPU = 'Most of the time went to CPU fallbacks: device="cpu" would probably be faster.'
 ADVICE = (LOWER_FLOAT64, REPLACE_OP, USE_CPU)
 
 
@@ -39,7 +39,7 @@ def by_line(events: Iterable[Event]) -> list[list[Event]]:
     return sorted(lines.values(), key=cost_of, reverse=True)
 
 
-def detours(events: Iterable[Event]) -> list[Event]:
+def fallbacks(events: Iterable[Event]) -> list[Event]:
     return [event for event in events if event.action == "cpu"]
 
 
@@ -53,9 +53,9 @@ def is_noticeable(events: Sequence[Event], elapsed: float | None) -> bool:
 
 
 def advice(events: Iterable[Event], elapsed: float | None) -> list[str]:
-    on_cpu = detours(events)
+    on_cpu = fallbacks(events)
     cost = cost_of(on_cpu)
-    is_telling = cost.calls >= _MANY_DETOURS or cost.seconds >= _NOTICEABLE_SECONDS
+    is_telling = cost.calls >= _MANY_FALLBACKS or cost.seconds >= _NOTICEABLE_SECONDS
     applies = {
         LOWER_FLOAT64: any(event.rule == "mps-float64" for event in on_cpu),
         REPLACE_OP: is_noticeable([event for event in on_cpu if event.rule == "missing-kernel"], elapsed),

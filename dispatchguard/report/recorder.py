@@ -1,4 +1,4 @@
-"""Enters each intervention in the reports, and logs the first CPU detour and the first fault of each op."""
+"""Enters each intervention in the reports, and logs the first CPU fallback and the first fault of each op."""
 
 from __future__ import annotations
 

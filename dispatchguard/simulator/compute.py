@@ -19,7 +19,7 @@ _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: to
 
 
 class HostViews:
-    """The device tensors of one call, each with its CPU twin."""
+    """The device tensors of one call, each with its view on the host."""
 
     def __init__(self) -> None:
         self.pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -43,7 +43,7 @@ class HostViews:
         limits.check_storable(result.dtype)
         for tensor, host in self.pairs:
             if host.layout is result.layout is torch.strided and host.untyped_storage() is result.untyped_storage():
-                return private.tensor_over(tensor.untyped_storage(), result)
+                return private.tensor_on_storage(tensor.untyped_storage(), result)
         return memory.adopt(result)
 
 

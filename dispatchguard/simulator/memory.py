@@ -72,7 +72,7 @@ def lend(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same bytes."""
     if tensor.is_sparse:
         return _with_parts(tensor, lend)
-    return private.tensor_over(to_host(tensor.untyped_storage()), tensor)
+    return private.tensor_on_storage(to_host(tensor.untyped_storage()), tensor)
 
 
 def adopt(host: torch.Tensor) -> torch.Tensor:
@@ -81,7 +81,7 @@ def adopt(host: torch.Tensor) -> torch.Tensor:
         return _with_parts(host, adopt)
     if host.layout is not torch.strided:
         raise NotImplementedError("Could not run this op with arguments from the 'SparseCsrMPS' backend.")
-    return private.tensor_over(to_device(host.untyped_storage()), host)
+    return private.tensor_on_storage(to_device(host.untyped_storage()), host)
 
 
 def _with_parts(sparse: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -101,7 +101,7 @@ def _settle_sparse(tensor: torch.Tensor, host: torch.Tensor) -> None:
 
 
 def settle(tensor: torch.Tensor, host: torch.Tensor) -> None:
-    """Give a device tensor the shape that a CPU kernel gave to its lent twin."""
+    """Give a device tensor the shape that a CPU kernel gave to its view on the host."""
     if tensor.is_sparse:
         return _settle_sparse(tensor, host)
     storage = tensor.untyped_storage()

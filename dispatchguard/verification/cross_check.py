@@ -107,7 +107,7 @@ class Comparison:
         """Whether agreement says anything: a kernel that writes nothing often leaves the zeros that were wanted."""
         compared = (output for at, output in enumerate(self._expected) if at not in self._left_out)
         first = next((output for output in compared if output is not None), None)
-        return first is None or not first.numel() or bool(tolerances.widened(tolerances.thinned(first)).any())
+        return first is None or not first.numel() or bool(tolerances.as_double(tolerances.thinned(first)).any())
 
     def difference(self, device_outputs: list[Any]) -> str | None:
         if reads_private_notes(self._before):

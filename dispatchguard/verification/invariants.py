@@ -23,7 +23,7 @@ def invariant_of(call: Call) -> Invariant | None:
     return _INVARIANTS.get(call.op.packet.removeprefix("aten.").strip("_"))
 
 
-def _of(names: str) -> Callable[[Invariant], Invariant]:
+def _register(names: str) -> Callable[[Invariant], Invariant]:
     def register(invariant: Invariant) -> Invariant:
         _INVARIANTS.update(dict.fromkeys(names.split(), invariant))
         return invariant
@@ -36,17 +36,17 @@ def _first(count: int, call: Call, outputs: list[Any]) -> list[Any]:
 
 
 # The other outputs are notes for the backward op, in a form that each device chooses for itself.
-_of(
+_register(
     "ctc_loss embedding_bag embedding_bag_forward_only log_sigmoid_forward nll_loss_forward nll_loss2d_forward "
     "multilabel_margin_loss_forward native_layer_norm native_group_norm weight_norm_interface fused_rms_norm "
     "scaled_dot_product_attention_math_for_mps scaled_dot_product_efficient_attention "
     "linalg_det linalg_solve_ex linalg_lstsq"
 )(partial(_first, 1))
-_of("linalg_slogdet")(partial(_first, 2))
-_of("lstm_mps")(partial(_first, 3))
+_register("linalg_slogdet")(partial(_first, 2))
+_register("lstm_mps")(partial(_first, 3))
 
 
-@_of("native_batch_norm native_batch_norm_legit batch_norm_with_update")
+@_register("native_batch_norm native_batch_norm_legit batch_norm_with_update")
 def _batch_norm(call: Call, outputs: list[Any]) -> list[Any]:
     return [outputs[0], *outputs[call.op.result_count :]]  # the running statistics follow the results
 
@@ -66,7 +66,7 @@ def _picked(source: Tensor, dim: int, indices: Tensor) -> Tensor:
     return source.gather(dim, indices)
 
 
-@_of("sort topk kthvalue median nanmedian max min cummax cummin cummax_helper cummin_helper")
+@_register("sort topk kthvalue median nanmedian max min cummax cummin cummax_helper cummin_helper")
 def _values_and_indices(call: Call, outputs: list[Any]) -> list[Any]:
     if len(outputs) != 2 or call.get("stable"):
         return outputs
@@ -74,21 +74,21 @@ def _values_and_indices(call: Call, outputs: list[Any]) -> list[Any]:
     return [values.sort(call["dim"]).values for values in found] if call.get("sorted") is False else found
 
 
-@_of("mode")
+@_register("mode")
 def _mode(call: Call, outputs: list[Any]) -> list[Any]:
     source, dim = torch.atleast_1d(call["self"]), call["dim"]
     picked = _picked(source, dim, outputs[1])
     return [(source == values.reshape(picked.shape)).sum(dim) for values in (outputs[0], picked)]
 
 
-@_of("argmax argmin")
+@_register("argmax argmin")
 def _extreme(call: Call, outputs: list[Any]) -> list[Any]:
     if call["dim"] is None:
         return [call["self"].flatten()[outputs[0]]]
     return [_picked(call["self"], call["dim"], outputs[0])]
 
 
-@_of(
+@_register(
     "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d "
     "fractional_max_pool2d fractional_max_pool3d"
 )
@@ -97,7 +97,7 @@ def _pooled(call: Call, outputs: list[Any]) -> list[Any]:
     return [outputs[0], _picked(call["self"].flatten(plane), -1, outputs[1].flatten(plane))]
 
 
-@_of("unique unique2 unique_dim unique_consecutive unique_dim_consecutive")
+@_register("unique unique2 unique_dim unique_consecutive unique_dim_consecutive")
 def _unique(call: Call, outputs: list[Any]) -> list[Any]:
     # What was not asked for may or may not be filled in.
     asked = [outputs[at] for at, name in ((1, "return_inverse"), (2, "return_counts")) if call.get(name)]
@@ -106,7 +106,7 @@ def _unique(call: Call, outputs: list[Any]) -> list[Any]:
     return [outputs[0], *asked]
 
 
-@_of("linalg_svd")
+@_register("linalg_svd")
 def _svd(call: Call, outputs: list[Any]) -> list[Any]:
     left, values, right = outputs
     if not call["compute_uv"]:
@@ -115,52 +115,52 @@ def _svd(call: Call, outputs: list[Any]) -> list[Any]:
     return [values, left[..., :rank] * values.unsqueeze(-2) @ right[..., :rank, :]]
 
 
-@_of("linalg_eigh")
+@_register("linalg_eigh")
 def _eigh(call: Call, outputs: list[Any]) -> list[Any]:
     values, vectors = outputs
     return [values, vectors * values.unsqueeze(-2) @ vectors.mH] if call["compute_v"] else [values]
 
 
-@_of("linalg_eig linalg_eigvals")
+@_register("linalg_eig linalg_eigvals")
 def _eig(call: Call, outputs: list[Any]) -> list[Any]:
     values, *vectors = outputs
     spectrum = torch.complex(values.real.sort().values, values.imag.sort().values)
     return [spectrum, *(each * values.unsqueeze(-2) @ each.pinverse() for each in vectors)]
 
 
-@_of("linalg_qr")
+@_register("linalg_qr")
 def _qr(call: Call, outputs: list[Any]) -> list[Any]:
     orthogonal, upper = outputs
     return [upper.mH @ upper, *([] if call["mode"] == "r" else [orthogonal @ upper])]
 
 
-@_of("geqrf")
+@_register("geqrf")
 def _reflectors(call: Call, outputs: list[Any]) -> list[Any]:
     packed, scales = outputs
     rank = scales.shape[-1]
     return [torch.linalg.householder_product(packed[..., :rank], scales) @ packed[..., :rank, :].triu()]
 
 
-@_of("linalg_lu linalg_lu_factor_ex")
+@_register("linalg_lu linalg_lu_factor_ex")
 def _lu(call: Call, outputs: list[Any]) -> list[Any]:
     permutation, lower, upper = torch.lu_unpack(*outputs[:2]) if "factor" in call.op.packet else outputs
     return [permutation @ lower @ upper if permutation.numel() else lower @ upper]
 
 
-@_of("linalg_ldl_factor_ex")
+@_register("linalg_ldl_factor_ex")
 def _ldl(call: Call, outputs: list[Any]) -> list[Any]:
     packed, pivots, _ = outputs
     identity = torch.eye(packed.shape[-1], dtype=packed.dtype, device="cpu").expand_as(packed)
     return [torch.linalg.ldl_solve(packed, pivots, identity, hermitian=call["hermitian"])]
 
 
-@_of("linalg_cholesky_ex linalg_inv_ex")
+@_register("linalg_cholesky_ex linalg_inv_ex")
 def _where_it_succeeded(call: Call, outputs: list[Any]) -> list[Any]:
     matrices, failure = outputs
     return [failure != 0, matrices.masked_fill(failure[..., None, None] != 0, 0)]
 
 
-@_of("to_copy copy")
+@_register("to_copy copy")
 def _converted(call: Call, outputs: list[Any]) -> list[Any]:
     source, (result,) = call.operands[-1], outputs
     if is_inexact(result.dtype) or result.dtype == torch.bool or not is_inexact(source.dtype):
@@ -170,7 +170,7 @@ def _converted(call: Call, outputs: list[Any]) -> list[Any]:
     return [result.long() * ((numbers >= bounds.min) & (numbers < bounds.max))]
 
 
-@_of("scaled_mm scaled_mm_v2")
+@_register("scaled_mm scaled_mm_v2")
 def _overflowing(call: Call, outputs: list[Any]) -> list[Any]:
     """An 8-bit float that overflows becomes NaN in one kernel and the largest number in another."""
     (result,) = outputs
@@ -180,7 +180,7 @@ def _overflowing(call: Call, outputs: list[Any]) -> list[Any]:
     return [values.where(values.abs() < torch.finfo(result.dtype).max, torch.nan).to(result.dtype)]
 
 
-@_of("linspace logspace")
+@_register("linspace logspace")
 def _spaced(call: Call, outputs: list[Any]) -> list[Any]:
     # Cut to an integer, a point that was rounded to just below a whole number is off by one.
     return outputs if is_inexact(outputs[0].dtype) else _form_only(outputs)
@@ -207,7 +207,7 @@ def _writes_twice(call: Call) -> bool:
     return bool((hits > 1).any())
 
 
-@_of("index_put index_put_impl unsafe_index_put scatter index_copy put max_unpool2d max_unpool3d")
+@_register("index_put index_put_impl unsafe_index_put scatter index_copy put max_unpool2d max_unpool3d")
 def _scattered(call: Call, outputs: list[Any]) -> list[Any]:
     """Of two writes to one place, either may win."""
     commutes = call.get("accumulate") or call.get("reduce") or "value" in call.op.arguments

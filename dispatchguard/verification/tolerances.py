@@ -29,13 +29,13 @@ def epsilon_of(dtypes: Iterable[torch.dtype]) -> float:
     return max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0)
 
 
-def widened(tensor: Tensor) -> Tensor:
+def as_double(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def typical(tensor: Tensor) -> float:
     """The median magnitude, which neither zeros nor a mask's huge values can move."""
-    sizes = widened(thinned(tensor)).abs()
+    sizes = as_double(thinned(tensor)).abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     return float(sizes.median()) if sizes.numel() else 0.0
 
@@ -86,7 +86,7 @@ def value_difference(actual: Tensor, expected: Tensor, epsilon: float) -> str | 
 
 def distribution_difference(actual: Tensor, expected: Tensor) -> str | None:
     """Whether two sets of random draws can have come from one distribution, by the Kolmogorov-Smirnov test."""
-    got, wanted = (widened(thinned(tensor)).real.sort().values for tensor in (actual, expected))
+    got, wanted = (as_double(thinned(tensor)).real.sort().values for tensor in (actual, expected))
     if not (count := got.numel()):
         return None
     if got.isnan().any() or wanted.isnan().any():
@@ -118,7 +118,7 @@ def _working_epsilon(call: Call, result: torch.dtype) -> float:
 
 
 def _in_double(call: Call, nudge: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Call:
-    wide = call.map_tensors(lambda _, tensor: nudge(widened(tensor)) if is_inexact(tensor.dtype) else tensor)
+    wide = call.map_tensors(lambda _, tensor: nudge(as_double(tensor)) if is_inexact(tensor.dtype) else tensor)
     for name, argument in call.op.arguments.items():
         if "ScalarType" in argument.type and isinstance(dtype := call[name], torch.dtype) and is_inexact(dtype):
             wide = wide.replace(**{name: torch.promote_types(dtype, torch.float64)})
@@ -140,11 +140,11 @@ def beyond_rounding(
         return tensor * (1 + 2 * epsilon * (2 * noise - 1))
 
     try:
-        exact = widened(run(_in_double(call)))
+        exact = as_double(run(_in_double(call)))
         shifts = [_MARGIN * (run(_in_double(call, nudge)) - exact) for _ in range(_TRIALS)]
     except (RuntimeError, TypeError):
         return far
-    own_error = 2 * (widened(expected) - exact).abs().nan_to_num(0, 0, 0)
+    own_error = 2 * (as_double(expected) - exact).abs().nan_to_num(0, 0, 0)
     slack = torch.stack(shifts).abs().nan_to_num(0, 0, 0).amax(0) + own_error
     if "pointwise" not in call.op.tags:  # a few trials can miss one element's spread, but not that of all
         slack = slack + slack.square().mean().sqrt() + own_error.max()

@@ -76,7 +76,7 @@ class Verifier:
     def is_pending(self, call: Call) -> bool:
         if (key := self._key(call)) is None or (key in self._cache.findings and key not in self._cache.inconclusive):
             return False
-        return launches_kernel(self._policy.plan(call.op)) and is_strided(call)
+        return launches_kernel(self._policy.rules_for(call.op)) and is_strided(call)
 
     def run(self, engine: Engine, call: Call, interceptor: Interceptor) -> Any:
         skip, device = thread.own_work().rule_ids, self._policy.target.name
@@ -116,7 +116,7 @@ class Verifier:
 
     def _start(self, call: Call) -> CrossCheck | None:
         log.debug("dispatchguard: checking %s", call.op.name)
-        return CrossCheck.start(self._policy.plan(call.op), call, is_strict=self._is_strict)
+        return CrossCheck.start(self._policy.rules_for(call.op), call, is_strict=self._is_strict)
 
     def _observe(self, seen: Finding, kind: str, detail: str = "") -> None:
         if seen.features is not None and seen.example is not None:

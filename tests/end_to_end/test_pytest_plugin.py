@@ -4,10 +4,10 @@ import pytest
 
 import dispatchguard
 
-DETOUR = """
+FALLBACK = """
 import pytest, torch
 {marker}
-def test_detour(mps_device{fixture}):
+def test_fallback(mps_device{fixture}):
     torch.special.log_ndtr(torch.eye(2, device=mps_device))
 """
 UNGUARDED, STRICT = "*NotImplementedError*", "*GuardError*strict*"
@@ -18,7 +18,7 @@ def project(pytester, device, no_live_tensors):
     def run(*flags, ini="", marker=None, fixture=False):
         pytester.makeini(f"[pytest]\n{ini}")
         marker = "" if marker is None else f"@pytest.mark.dispatchguard({marker})"
-        path = pytester.makepyfile(DETOUR.format(marker=marker, fixture=", dispatch_guard" * fixture))
+        path = pytester.makepyfile(FALLBACK.format(marker=marker, fixture=", dispatch_guard" * fixture))
         return pytester.runpytest_inprocess(*flags, path, "-p", "no:benchmark", "-p", "no:hypothesispytest")
 
     return run
@@ -103,14 +103,14 @@ def test_torch_is_imported_only_when_used(pytester):
 FIXTURE = """
 import pytest, torch
 {module_marker}
-def detour(device):
+def fallback(device):
     torch.special.log_ndtr(torch.eye(2, device=device))
 
 @pytest.fixture(scope="{scope}")
 def wide(mps_device, request):
-    detour(mps_device)
-    yield lambda: request.addfinalizer(lambda: detour(mps_device))
-    detour(mps_device)
+    fallback(mps_device)
+    yield lambda: request.addfinalizer(lambda: fallback(mps_device))
+    fallback(mps_device)
 
 class TestIt:
     {test_marker}
@@ -120,7 +120,7 @@ class TestIt:
     @pytest.mark.dispatchguard(enabled=False)
     def test_no_guard_is_left_on(self, wide, mps_device):
         with pytest.raises(NotImplementedError):
-            detour(mps_device)
+            fallback(mps_device)
 """
 
 

@@ -48,7 +48,7 @@ def protected(request):
 
 
 @pytest.mark.parametrize("name", USES)
-def test_gives_the_cpus_answer_with_no_detour(protected, name):
+def test_gives_the_cpus_answer_with_no_fallback(protected, name):
     (build, use), (device, protection) = USES[name], protected
     model = build()
     expected = use(copy.deepcopy(model), "cpu")

@@ -150,7 +150,7 @@ def test_oversize_and_strict(guarded):
 
 
 @needs_cuda
-def test_cuda_graphs_do_not_capture_a_detour(guarded):
+def test_cuda_graphs_do_not_capture_a_fallback(guarded):
     compiled = torch.compile(precise, mode="reduce-overhead")
     with guarded():
         for seed in range(4):

@@ -163,7 +163,7 @@ def test_dynamo_is_never_imported():
     assert child.returncode == 0, child.stderr
 
 
-def test_other_modes_see_the_users_ops_and_not_the_detour(device):
+def test_other_modes_see_the_users_ops_and_not_the_fallback(device):
     matrix = sample(3, 3, device=device)
     with Recording() as outer, guard(), Recording() as inner:
         torch.special.log_ndtr(matrix)

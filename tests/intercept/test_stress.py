@@ -73,7 +73,7 @@ def test_entering_guards_leaves_nothing_behind(device):
     assert work() - before < 400
 
 
-def test_ctrl_c_at_any_line_of_a_detour(protect, device, rule_file):
+def test_ctrl_c_at_any_line_of_a_fallback(protect, device, rule_file):
     def survives(stop_at, *tensors):
         lines = iter(range(stop_at, 0, -1))
 

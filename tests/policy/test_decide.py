@@ -61,7 +61,7 @@ def test_conditions(rule_file, condition, matching, other):
     policy = policy_for(META, [rule_file("ops = ['sum']", "action = 'cpu'", condition)])
     for args, expected in ((matching, True), (other, False)):
         call = example_call(Example(op="aten.sum.dim_IntList", args={"self": "float32[2,3]"} | args))
-        plan = policy.plan(call.op)
+        plan = policy.rules_for(call.op)
         assert (decide(policy, plan, call) is not None) is expected
         assert not (expected and holds_for_signature(policy, plan, call))
 
@@ -103,7 +103,7 @@ def test_the_fast_path_never_clears_what_decide_would_act_on(data, example, vers
         return tensor.new_empty(data.draw(st.sampled_from(shapes)))
 
     policy, call = policy_for(META._replace(torch=version)), example.map_tensors(vary)
-    plan, signature = policy.plan(call.op), key_function(call.op, SIGNATURE)
+    plan, signature = policy.rules_for(call.op), key_function(call.op, SIGNATURE)
     other = call.map_tensors(reshaped)
     if signature(call.args, call.kwargs) == signature(other.args, other.kwargs):
         for first, second in (call, other), (other, call):
@@ -160,7 +160,7 @@ def test_log_sigmoid_backward_with_the_empty_buffer_of_a_gpu_stays_on_the_device
     def verdict(gradient):
         arguments = {"grad_output": gradient, "self": gradient, "buffer": "float32[0]"}
         call, policy = example_call(Example(op="aten.log_sigmoid_backward", args=arguments)), policy_for(META)
-        return decide(policy, policy.plan(call.op), call)
+        return decide(policy, policy.rules_for(call.op), call)
 
     with pytest.raises(RuntimeError, match="size of tensor"):
         torch.ops.aten.log_sigmoid_backward(torch.ones(3), torch.ones(3), torch.ones(0))

@@ -57,19 +57,19 @@ def test_rule_decides_its_example_and_not_its_near_miss(name, rule):
 
     def deciding_id(example):
         call = example_call(example)
-        verdict = decide(policy, policy.plan(call.op), call)
+        verdict = decide(policy, policy.rules_for(call.op), call)
         return verdict and verdict.entry.id
 
     assert deciding_id(rule.example) == rule.id
     assert deciding_id(rule.near_miss) != rule.id
     call = example_call(rule.example)
-    assert not holds_for_signature(policy, policy.plan(call.op), call)
+    assert not holds_for_signature(policy, policy.rules_for(call.op), call)
 
 
 def verdict_on(release, op, **args):
     policy = policy_for(Target("mps", frozenset({"meta"}), None, release, "26.5", "Apple M4"))
     call = example_call(Example(op=f"aten.{op}", args=args))
-    verdict = decide(policy, policy.plan(call.op), call)
+    verdict = decide(policy, policy.rules_for(call.op), call)
     return verdict and verdict.entry.id
 
 

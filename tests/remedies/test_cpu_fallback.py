@@ -55,13 +55,13 @@ def test_a_composite_that_calls_a_missing_op(protect, device, compute):
 
 
 def test_an_extension_op_with_a_cpu_kernel_only(protect, device):
-    with torch.library._scoped_library("detour_test", "DEF") as library:
+    with torch.library._scoped_library("fallback_test", "DEF") as library:
         library.define("bump(Tensor(a!) total, Tensor[] parts) -> Tensor")
         library.impl("bump", lambda total, parts: total.add_(sum(parts)) * 2, "CPU")
 
         def compute(device):
             total = sample(3, device=device)
-            return torch.ops.detour_test.bump(total, [sample(3, device=device, seed=n) for n in (1, 2)]), total
+            return torch.ops.fallback_test.bump(total, [sample(3, device=device, seed=n) for n in (1, 2)]), total
 
         with protect() as guard:
             assert_like_cpu(compute, device)
@@ -69,14 +69,14 @@ def test_an_extension_op_with_a_cpu_kernel_only(protect, device):
 
 
 def test_an_extension_op_whose_device_argument_is_no_device(protect, device):
-    with torch.library._scoped_library("detour_test", "DEF") as library:
+    with torch.library._scoped_library("fallback_test", "DEF") as library:
         library.define("shift(Tensor x, int device) -> Tensor")
         library.impl("shift", lambda x, device: x + device, "CPU")
         with protect():
-            assert_like_cpu(lambda d: torch.ops.detour_test.shift(sample(3, device=d), 2), device)
+            assert_like_cpu(lambda d: torch.ops.fallback_test.shift(sample(3, device=d), 2), device)
 
 
-def test_an_earlier_detour_does_not_draw_in_calls_on_other_devices(protect, device):
+def test_an_earlier_fallback_does_not_draw_in_calls_on_other_devices(protect, device):
     with protect() as guard:
         results = [torch.special.log_ndtr(torch.ones(3, device=place)) for place in (device, device, "meta", "cpu")]
     assert [result.device.type for result in results] == [device, device, "meta", "cpu"]

@@ -66,7 +66,7 @@ def test_the_line_is_the_users_inside_modules_and_in_backward(protect, device, r
         assert [event.location for event in guard.report.events] == [here(-2), here(-1)]
 
 
-def test_the_first_detour_of_each_op_is_logged_once(protect, device, caplog):
+def test_the_first_fallback_of_each_op_is_logged_once(protect, device, caplog):
     matrix = sample(3, 3, device=device)
     with protect(), caplog.at_level(logging.INFO, "dispatchguard"):
         torch.special.log_ndtr(matrix), matrix[:0].sum()

@@ -1,6 +1,6 @@
 """Keeps a node out of generated kernels: it becomes an op that no compiler can see into, which runs it eagerly.
 
-The eager guard then meets it like any other call, so detours, `strict`, errors and the report need nothing more.
+The eager guard then meets it like any other call, so fallbacks, `strict`, errors and the report need nothing more.
 """
 
 from __future__ import annotations
@@ -89,11 +89,11 @@ def _run(key: str, device: torch.device, read: list[Tensor], numbers: list[Any],
     call = _call_at(site, read=read, numbers=numbers, written=written)
     if engine is None or not (site.needs_compiled_rules or engine.options.float64 == "float32"):
         return frame_at(site.where)(lambda: _results(site, call, call.run()))
-    scope.enter(twin := _with_compiled_rules(engine))
+    scope.enter(compiled_engine := _with_compiled_rules(engine))
     try:
         return frame_at(site.where)(lambda: _results(site, call, call.run()))
     finally:
-        scope.leave(twin)
+        scope.leave(compiled_engine)
 
 
 def _fake(key: str, device: torch.device, read: list[Tensor], numbers: list[Any]) -> list[Tensor]:

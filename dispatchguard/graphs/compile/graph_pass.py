@@ -20,7 +20,7 @@ from dispatchguard._torch.fx import (
 from dispatchguard._torch.patching import Args, Kwargs
 from dispatchguard.graphs.compile.eager_op import can_run_eagerly, replace_with_eager_op
 from dispatchguard.graphs.compile.runtime import Applied, Runner, repeats_its_calls
-from dispatchguard.graphs.nodes import call_of, graph_modules, source_line
+from dispatchguard.graphs.nodes import graph_modules, source_line, traced_call_of
 from dispatchguard.graphs.splicing import has_constants, remedy_for, splice, traced
 from dispatchguard.graphs.symbolic import UNDECIDED
 from dispatchguard.policy.decide import Verdict, decide, gap_of
@@ -64,9 +64,11 @@ class Compilation:
     def _judge(self, call: Call) -> Verdict | None:
         """On symbolic sizes, each comparison with a rule's bound becomes a check that Dynamo makes before reuse."""
         try:
-            if self._policy and (verdict := decide(self._policy, self._policy.plan(call.op), call)):
+            if self._policy and (verdict := decide(self._policy, self._policy.rules_for(call.op), call)):
                 return verdict
-            verdicts = (decide(policy, policy.plan(call.op), call) for policy in self._kept if gap_of(policy, call))
+            verdicts = (
+                decide(policy, policy.rules_for(call.op), call) for policy in self._kept if gap_of(policy, call)
+            )
             return next(filter(None, verdicts), None)
         except GuardOnDataDependentSymNode:
             return UNDECIDED
@@ -100,7 +102,7 @@ class Compilation:
                 module.recompile()
 
     def _guard_node(self, node: Node, writes: bool, applying: frozenset[str]) -> bool:
-        call = call_of(node)
+        call = traced_call_of(node)
         if call is None or call.op.namespace == "dispatchguard" or bool(call.op.written) != writes:
             return False
         if (verdict := self._judge(call)) is None:

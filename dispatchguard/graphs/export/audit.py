@@ -19,7 +19,7 @@ from dispatchguard.graphs.export import programs
 from dispatchguard.graphs.export.lowering import Inspector, Step
 from dispatchguard.graphs.export.report import AuditReport, reason_of
 from dispatchguard.graphs.export.targets import ExportTarget, Ids, Rules
-from dispatchguard.graphs.nodes import call_of, source_line, value_of
+from dispatchguard.graphs.nodes import source_line, traced_call_of, value_of
 from dispatchguard.policy.ops.call import TracedCall
 
 log = logging.getLogger("dispatchguard")
@@ -49,7 +49,7 @@ def audit(
 
 
 def _judged_call(node: Node) -> TracedCall | None:
-    call = call_of(node)
+    call = traced_call_of(node)
     if call is not None and call.op.tensor_arguments and any("val" not in n.meta for n in _call_inputs(node)):
         raise GuardError(f"Node {node.name} has inputs of unknown shape and dtype. Make the graph with torch.export.")
     return call

@@ -15,7 +15,7 @@ from dispatchguard._torch.fx import following_replacements, with_graph
 from dispatchguard.graphs.export import programs
 from dispatchguard.graphs.export.lowering import Inspector
 from dispatchguard.graphs.export.targets import ExportTarget, Ids, Rules
-from dispatchguard.graphs.nodes import call_of, graph_modules
+from dispatchguard.graphs.nodes import graph_modules, traced_call_of
 from dispatchguard.graphs.splicing import has_constants, remedy_for, splice, traced
 from dispatchguard.graphs.symbolic import Judgement, assuming
 from dispatchguard.policy.ops.call import Call, TracedCall
@@ -76,7 +76,7 @@ class _Rewriter:
 
     def repair(self, node: Node, applying: frozenset[str]) -> None:
         """`applying` are the rules whose remedies made this node."""
-        target, call = self._inspector.target, call_of(node)
+        target, call = self._inspector.target, traced_call_of(node)
         if call is None or not any(_has_remedy(step.judgement) for step in self._inspector.steps(call)):
             return
         if (judgement := target.judge(call, applying)) is None:

@@ -63,16 +63,16 @@ class ExportTarget:
     def judge(self, call: TracedCall, skip: frozenset[str] = frozenset(), as_whole: bool = False) -> Judgement | None:
         """Of an op that `opens`, only the rules that name it count: the rest is said of the ops inside."""
         decomposes, op, kwargs = not as_whole and self.decomposes(call.op), _functional(call.op), call.kwargs
-        if decomposes and not self.policy.plan(op).rules:
+        if decomposes and not self.policy.rules_for(op).rules:
             return None
         if self.policy.kernels and not decomposes:
             op = _copying(op)
         if "device" in op.arguments and op.arguments["device"].keyword_only and not call.tensors:
             kwargs = {**kwargs, "device": call.result.device}
-        plan = self.policy.plan(op)
+        rules = self.policy.rules_for(op)
 
         def verdict_on(lowered: Call) -> Verdict | None:
-            verdict = decide(self.policy, plan, lowered, skip)
+            verdict = decide(self.policy, rules, lowered, skip)
             if verdict is not None and isinstance(verdict.entry, DtypeGap):
                 verdict = verdict._replace(action=verdict.entry.action)  # there is no storing it as bytes here
             return None if verdict is None or (decomposes and not isinstance(verdict.entry, Rule)) else verdict
