@@ -24,7 +24,7 @@ _retired: list[Any] = []
 
 @contextmanager
 def overriding_quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(module=warnings):  # else it looks in `sys.modules`, which is empty at exit
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         yield
 

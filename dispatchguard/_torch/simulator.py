@@ -225,3 +225,10 @@ def claim_custom_backend(on_query: Callable[[], None]) -> None:
     torch.utils.rename_privateuse1_backend("MPS")
     register_hooks(hooks)
     register_guard(DeviceGuard())
+
+
+def lasting_library(namespace: str) -> torch.library.Library:
+    """An ordinary library's kernels go in an `atexit` handler, ahead of the program's last ops."""
+    library = torch.library.Library(namespace, "IMPL")
+    library.m = private("_C._dispatch_library")("IMPL", namespace, "")  # the handler holds the first one
+    return library

@@ -76,7 +76,7 @@ def install(
             raise GuardError(f"The MPS simulator needs torch's one slot for a custom device, but {owner!r} has it.")
         release = releases.nearest(mac.torch)
         private.claim_custom_backend(on_query=workarounds.set_aside_pending_error)
-        aten, everything = Library("aten", "IMPL"), Library("_", "IMPL")
+        aten, everything = private.lasting_library("aten"), private.lasting_library("_")
         _libraries.extend((aten, everything))
         kernels.register(aten, everything, mac, release)
         autocast.register(aten, everything)

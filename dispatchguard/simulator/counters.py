@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -16,9 +17,10 @@ _CONDITIONS: dict[str, Callable[[torch.Tensor], bool]] = {
     "rank5": lambda tensor: tensor.dim() > 4,
 }
 
-_lock = threading.RLock()  # re-entrant, since the collector can free a buffer in the middle of a count
+_lock = threading.RLock()  # re-entrant, since a signal handler can run an op in the middle of a count
 _jobs: Counter[str] = Counter()
 _bytes: Counter[str] = Counter()
+_live: dict[weakref.ref[object], int] = {}
 _faults: dict[tuple[str, torch.dtype], tuple[str, str]] = {}
 
 
@@ -39,7 +41,7 @@ def allocated_bytes() -> int:
 
 
 def live_bytes() -> int:
-    return _bytes["allocated"] - _bytes["freed"]
+    return sum(_live.copy().values())
 
 
 def break_op(op: str, dtype: torch.dtype, how: str) -> None:
@@ -78,3 +80,8 @@ def count_job(op: str) -> None:
 def count_bytes(what: str, nbytes: int) -> None:
     with _lock:
         _bytes[what] += nbytes
+
+
+def count_allocation(owner: object, nbytes: int) -> None:
+    count_bytes("allocated", nbytes)
+    _live[weakref.ref(owner, _live.pop)] = nbytes  # no Python runs at the end: a Ctrl-C that landed there would be lost

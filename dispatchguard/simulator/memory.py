@@ -24,16 +24,11 @@ def device() -> torch.device:
 
 
 class _Buffer:
-    """Owns the host memory behind one device storage, and keeps the ledger for it."""
+    """Owns the host memory behind one device storage."""
 
     def __init__(self, host: torch.UntypedStorage) -> None:
         self.host = host
-        self.nbytes = host.nbytes()
-        counters.count_bytes("allocated", self.nbytes)
-
-    # Bound early: module globals may be gone when the last tensors die.
-    def __del__(self, count=counters.count_bytes) -> None:  # type: ignore[no-untyped-def]
-        count("freed", self.nbytes)
+        counters.count_allocation(self, host.nbytes())
 
 
 def to_device(host: torch.UntypedStorage) -> torch.UntypedStorage:

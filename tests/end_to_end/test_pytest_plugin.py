@@ -93,7 +93,8 @@ def test_the_summary_is_merged_across_workers(pytester):
     result.stdout.fnmatch_lines(["session fixture wide*aten.prod*empty*2"])
 
 
-def test_torch_is_imported_only_when_used(pytester):
+def test_torch_is_imported_only_when_used(pytester, monkeypatch):
+    monkeypatch.delenv("DISPATCHGUARD_SIMULATE", raising=False)
     pytester.makepyfile("import sys\ndef test_light(): assert 'torch' not in sys.modules")
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1)

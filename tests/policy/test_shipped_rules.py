@@ -9,11 +9,12 @@ import pytest
 import torch
 from rule_reference import reference
 
+from dispatchguard import simulator
 from dispatchguard.policy.decide import decide
 from dispatchguard.policy.fast_path import holds_for_signature
 from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.names import Catalogue, op_key
-from dispatchguard.policy.ops.shapes import span
+from dispatchguard.policy.ops.shapes import result_shape, shape_function, span
 from dispatchguard.policy.policy import policy_for
 from dispatchguard.policy.rules.examples import example_call
 from dispatchguard.policy.rules.loading import SHIPPED, load, shipped_names
@@ -135,8 +136,10 @@ RANDOM = {
 
 
 def is_small(rule):
-    tensors = (tensor for _, tensor in example_call(rule.example).tensors)
-    return all(tensor.storage_offset() + span(tensor.shape, tensor.stride()) < 2**21 for tensor in tensors)
+    call = example_call(rule.example)
+    if rule.result is not None and math.prod(result_shape(call, shape_function(call.op))) >= 2**26:
+        return False
+    return all(tensor.storage_offset() + span(tensor.shape, tensor.stride()) < 2**21 for _, tensor in call.tensors)
 
 
 RUNNABLE = [
@@ -182,6 +185,8 @@ def pack_of_only(rule, folder):
 @pytest.mark.parametrize("rule", RUNNABLE, ids=lambda rule: rule.id)
 def test_example_gives_the_cpu_answer(rule, device, protect, tmp_path):
     example = example_call(rule.example)
+    if rule.id == "mps-always-cpu-svd" and simulator.is_installed():
+        pytest.skip("at its worst the simulator has no kernel for this composite, so only the op inside it arrives")
     call, on_cpu = filled_in(example, device), filled_in(example, "cpu")
     expected = MPS_ONLY_CPU_KERNELS.get(example.op.packet, Call.run)(on_cpu)
     with protect(rules=[pack_of_only(rule, tmp_path)]) as guard, torch.no_grad():

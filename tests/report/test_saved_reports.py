@@ -122,5 +122,5 @@ def test_reading_a_report_does_not_import_torch():
     code = (
         f"import sys, dispatchguard.cli as c; c.main(['report', {str(RELEASED / 'fit.json')!r}]); print(*sys.modules)"
     )
-    words = run_python(code).stdout.split()
+    words = run_python(code, DISPATCHGUARD_SIMULATE="").stdout.split()
     assert "aten.sin.default" in words and "torch" not in words

@@ -12,8 +12,9 @@ from support import assert_like_cpu, counts, run_on_device, sample
 
 import dispatchguard
 from dispatchguard.intercept.hooks import table
+from dispatchguard.remedies.cpu.fallback import transfer_for
 from dispatchguard.remedies.cpu.transfer import HostTransfer
-from dispatchguard.verification import machine_cache, slices
+from dispatchguard.verification import cross_check, machine_cache, slices
 
 
 def checks(caplog):
@@ -96,8 +97,8 @@ LARGE = {
 
 @pytest.mark.parametrize("op", LARGE)
 def test_a_large_call_is_checked_by_slices_up_to_its_far_end(protect, device, breaks, monkeypatch, op):
-    sizes, to_host = [], HostTransfer.to_host
-    monkeypatch.setattr(HostTransfer, "to_host", lambda s, c: sizes.append(slices.elements(c, [])) or to_host(s, c))
+    sizes = []
+    monkeypatch.setattr(cross_check, "transfer_for", lambda c: sizes.append(slices.elements(c, [])) or transfer_for(c))
     with protect() as guard:
         LARGE[op](device)
     assert 0 < max(sizes) <= 2 * slices.TARGET_ELEMENTS

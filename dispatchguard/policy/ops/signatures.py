@@ -88,7 +88,7 @@ NAMES: dict[str, Any] = {
 
 def is_flag(argument: Argument) -> bool:
     """Whether a signature holds the argument's whole value. Other numbers are data."""
-    is_named = argument.name in _FLAG_NAMES and "int" in argument.type
+    is_named = (argument.name in _FLAG_NAMES and "int" in argument.type) or argument.name == "eps"
     return is_named or any(word in argument.type for word in _FLAG_TYPES)
 
 
