@@ -61,6 +61,18 @@ class Argument(NamedTuple):
     is_out: bool
 
 
+def _default_of(argument: Any) -> Any:
+    """A schema holds a dtype, a layout or a memory format as its number, where a call has the object."""
+    default, kind = argument.default_value, str(argument.real_type)
+    if type(default) is not int:
+        return default
+    if "ScalarType" in kind:
+        with _DisableTorchDispatch(), _DisableTorchFunction():
+            return torch.ops.aten.empty.memory_format([0], dtype=default, device="meta").dtype
+    # The schema parser knows no other constant of these types.
+    return torch.contiguous_format if "MemoryFormat" in kind else torch.strided if "Layout" in kind else default
+
+
 class Operator:
     """One overload, with its schema read once."""
 
@@ -83,7 +95,7 @@ class Operator:
                 name=argument.name,
                 position=position,
                 type=str(argument.real_type).replace("SymInt", "int"),
-                default=argument.default_value,
+                default=_default_of(argument),
                 required=not argument.has_default_value(),
                 keyword_only=argument.kwarg_only,
                 written=argument.is_write,

@@ -26,7 +26,8 @@ def _junk(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
 
 
 def _zeros(size: list[int], **options: Any) -> torch.Tensor:
-    return _allocate(torch.zeros, size, **options)
+    """`_efficientzerotensor_mps` allocates nothing, and so takes any dtype."""
+    return memory.adopt(torch.zeros(size, dtype=options.get("dtype"), device=memory.CPU))
 
 
 def _resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:

@@ -119,6 +119,15 @@ def non_blocking_upload(device):
     return torch.from_numpy(numpy.arange(5, dtype="float32")).to(device, non_blocking=True).sum()
 
 
+def dtype_left_to_the_schema(device):
+    return torch.tril_indices(20, 21, device=device), torch.triu_indices(3, 4, 1, device=device)
+
+
+def forward_gradient(device):
+    x = sample(3, dtype=DOUBLE, device=device)
+    return torch.func.jvp(lambda x: x.exp() * 2, (x,), (x + 1,))
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("verify", [None, True])
 @pytest.mark.parametrize(
@@ -141,6 +150,8 @@ def non_blocking_upload(device):
         composite_that_refuses_the_device,
         indexing_with_a_slice,
         non_blocking_upload,
+        dtype_left_to_the_schema,
+        forward_gradient,
     ],
 )
 def test_gives_the_cpus_answer_on_every_call(protect, device, compute, verify):
