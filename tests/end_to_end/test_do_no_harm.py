@@ -178,6 +178,14 @@ def test_a_librarys_op_always_gets_its_true_operands(protect, device, library, s
             assert_like_cpu(compute, device, exact=True)
 
 
+def test_a_cpu_kernel_sees_which_operands_require_grad(protect, device, library):
+    flags = library(
+        "flags(Tensor x, Tensor y) -> Tensor", lambda x, y: torch.tensor([x.requires_grad, y.requires_grad])
+    )
+    with protect():
+        assert_like_cpu(lambda d: flags(sample(2, device=d).requires_grad_(), sample(2, device=d)), device)
+
+
 def test_a_composite_with_a_cpu_kernel_of_its_own_stays_on_the_device(protect, device):
     with protect(strict=True):
         assert_like_cpu(lambda device: sample(4, 4, device=device).narrow_copy(0, 1, 2), device)

@@ -161,6 +161,17 @@ def test_sparse_coo(protect, device, compute, dtype):
         assert_like_cpu(lambda d: compute(d, dtype).to_dense(), device)
 
 
+@pytest.mark.parametrize("reduce", [(), ("mean",), ("amax",)])
+def test_gradient_of_a_product_with_a_compressed_matrix(protect, device, reduce):
+    def compute(device):
+        features = sample(4, 2, device=device).requires_grad_()
+        product = torch.sparse.mm(sparse(device, torch.float32).to_sparse_csr(), features, *reduce)
+        return torch.autograd.grad(product.square().sum(), features)
+
+    with protect():
+        assert_like_cpu(compute, device)
+
+
 def test_a_sparse_kernel_that_refuses_is_retried(protect, device, breaks):
     def compute(device):
         return torch.addmm(sample(4, 2, device=device), sparse(device, torch.float32), sample(4, 2, device=device))

@@ -73,7 +73,7 @@ def refuse_mixed_devices(call: Call, device: torch.device) -> None:
         return
     for argument, tensor in call.tensors:
         is_index_list = argument.type == "List[Optional[Tensor]]"
-        if tensor.layout is torch.sparse_csr:
+        if tensor.layout in (torch.sparse_csr, torch.sparse_csc):
             continue  # it can be nowhere else
         if tensor.is_cpu and (tensor.dim() or argument.written) and not is_index_list and argument.name not in _CTC:
             raise RuntimeError(
