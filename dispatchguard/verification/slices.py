@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dispatchguard.policy.ops.axes import Axis, axes_of, members, narrowed
 from dispatchguard.policy.ops.call import Call, tensors_in
+from dispatchguard.policy.ops.shapes import result_shape, shape_function
 from dispatchguard.remedies.device.convolution import stretch_of
 from dispatchguard.remedies.raw_bytes import unexpanded
 
 # In elements, of operands and results together. A call is cut down to the first, and not checked above the second.
 TARGET_ELEMENTS = 1 << 17
 MAX_ELEMENTS = 1 << 21
-# Their time grows faster than their size.
-_MAX_ELEMENTS_BY_NAME = {"linalg": 1 << 18, "attention": 1 << 20}
+# One plane of a large image can be more. It is still checked, at the far end, if it is at most half of the call.
+MAX_PLANE_ELEMENTS = 1 << 23
+# The time of these grows faster than their size.
+MAX_LINALG_ELEMENTS = 1 << 18
+MAX_SCORES = 1 << 24
 
 
 class Slice(NamedTuple):
@@ -50,25 +56,51 @@ def _cut(part: Slice, axis: Axis, start: int, length: int) -> Slice:
     results = list(part.results)
     for at, dim in axis.results.items():
         if isinstance(result := results[at], Tensor) and at not in part.whole and result.numel():
-            if result.shape[dim : dim + 1] != (axis.size,):
+            if not axis.fits(result, dim):
                 if at == 0:  # the others may be notes, in a shape of the device's own
                     raise WrongShape(f"the result's shape is {list(result.shape)}, without a dimension of {axis.size}")
                 continue
-            results[at] = result.narrow(dim, start, length)
+            results[at] = axis.narrow(result, dim, start, length)
     whole = part.whole | {at for at, result in enumerate(results) if result is part.results[at]}
     return Slice(narrowed(part.before, axis, start, length), narrowed(part.after, axis, start, length), results, whole)
 
 
 def _rows_of_convolution(part: Slice, is_far: bool) -> Slice:
     """One channel of one large image is large too. Its rows overlap in the input, so they are no axis."""
+    is_transposed = part.after["transposed"]
     for dim in range(2, part.results[0].dim()):
         if (size := _size(part)) > TARGET_ELEMENTS:
             count = part.results[0].shape[dim]
-            length = max(count * TARGET_ELEMENTS // size, 1)
+            length = max(count * TARGET_ELEMENTS // size, 4 * max(part.after["stride"]) if is_transposed else 1)
+            if length >= count:
+                continue
             start = (count - length) * is_far
-            piece, _ = stretch_of(part.after, dim, start, length)
+            piece, skipped = stretch_of(part.after, dim, start, length)
+            if is_transposed:  # its margins are incomplete, and padding crops as much from one end as from the other
+                made = result_shape(piece, shape_function(piece.op))
+                assert made is not None
+                beyond = max(start + made[dim] - 2 * skipped - count, 0)
+                start, length = start + beyond, made[dim] - 2 * (skipped + beyond)
+                padding = [skipped + beyond if at + 2 == dim else each for at, each in enumerate(piece["padding"])]
+                piece = piece.replace(padding=padding)
             part = Slice(piece, piece, [part.results[0].narrow(dim, start, length)])
     return part
+
+
+def _rows_of_causal_attention(part: Slice, is_far: bool) -> Slice:
+    """They become an axis once the mask is spelt out."""
+    query, keys = part.after["query"], part.after["key"].shape[-2]
+    mask_name = next((name for name in ("attn_mask", "attn_bias") if name in part.after.op.arguments), None)
+    plain = part.after.replace(is_causal=False)
+    rows = next((axis for axis in axes_of(plain) if axis.results.get(0) == query.dim() - 2), None)
+    if mask_name is None or plain[mask_name] is not None or rows is None or _size(part) <= TARGET_ELEMENTS:
+        return part
+    length = min(max(TARGET_ELEMENTS // keys, 2), rows.size)
+    start = (rows.size - length) * is_far
+    part = _cut(part._replace(before=plain, after=plain), rows, start, length)
+    mask = torch.full((length, keys), -torch.inf, dtype=query.dtype, device="cpu").triu(start + 1)
+    piece = part.after.replace(**{mask_name: mask})
+    return part._replace(before=piece, after=piece)
 
 
 def _corner(part: Slice, position: int, is_far: bool) -> Slice:
@@ -81,15 +113,22 @@ def _corner(part: Slice, position: int, is_far: bool) -> Slice:
             carried = max(_carried(part, axis), 1)
             length = min(max(axis.size * (target - size + carried) // carried, shortest), axis.size - 1)
             part = _cut(part, axis, (axis.size - length) * is_far, length)
-        if part.after.op.name == "aten.convolution.default" and not part.after["transposed"]:
+        if part.after.op.name == "aten.convolution.default":
             part = _rows_of_convolution(part, is_far)
+        elif part.after.get("is_causal") and "backward" not in part.after.op.packet:
+            part = _rows_of_causal_attention(part, is_far)
     return part
+
+
+def _is_affordable(part: Slice, most: int) -> bool:
+    call = part.after
+    if "attention" in call.op.packet and {"query", "key"} <= call.op.arguments.keys():
+        return _size(part) <= most and prod(call["query"].shape[:-1]) * call["key"].shape[-2] <= MAX_SCORES
+    return _size(part) <= (MAX_LINALG_ELEMENTS if "linalg" in call.op.packet else most)
 
 
 def slices_of(call: Slice) -> Iterator[Slice]:
     """The call itself if it is small; nothing if it is large and cannot be cut."""
-    name = call.after.op.packet
-    limit = min([MAX_ELEMENTS, *(most for word, most in _MAX_ELEMENTS_BY_NAME.items() if word in name)])
     if _size(call) <= TARGET_ELEMENTS:
         yield call
         return
@@ -97,6 +136,6 @@ def slices_of(call: Slice) -> Iterator[Slice]:
     while pending:
         position = pending.pop(0)
         near, far = _corner(call, position, False), _corner(call, position, True)
-        if _size(near) <= limit:
-            yield from [call] if near is call else [far, near]
+        if _is_affordable(far, max(MAX_ELEMENTS, min(MAX_PLANE_ELEMENTS, _size(call) // 2))):
+            yield from [far] if near is call or _size(near) > MAX_ELEMENTS else [far, near]
             pending = [at for at in pending if at in near.whole]

@@ -35,8 +35,9 @@ def assert_slices_agree(call, depth=2):
         results = results_of(part)
         for position, dim in axis.results.items():
             if whole[position] is not None:
-                expected = whole[position].narrow(dim, start, axis.size - start)
-                assert whole[position].shape[dim] == axis.size
+                expected = whole[position].chunk(axis.size, dim)[start:]
+                assert len(expected) == axis.size - start
+                expected = torch.cat(expected, dim)
                 torch.testing.assert_close(results[position], expected, equal_nan=True, msg=f"{call}: {axis}")
         if depth > 1:
             assert_slices_agree(part, depth - 1)
@@ -75,7 +76,11 @@ CALLS = [
     (call_of(aten._mps_convolution.default, IMAGES, rand(2, 4, 3, 3), rand(2), [0, 0], [1, 1], [1, 1], 1), [3, 2]),
     (call_of(MPS_ATTENTION, *QKV, rand(2, 1, 5, 7) > -1), [2, 4, 5]),
     (call_of(MPS_ATTENTION, *QKV, None, 0.0, True), [2, 4]),
-    (call_of(MPS_ATTENTION, QKV[0], QKV[1][:, :2], QKV[2][:, :2], enable_gqa=True), [2, 5]),
+    (call_of(MPS_ATTENTION, QKV[0], QKV[1][:, :2], QKV[2][:, :2], enable_gqa=True), [2, 2, 5]),
+    (call_of(aten.native_group_norm.default, IMAGES, rand(4), rand(4), 3, 4, 30, 2, 1e-5), [3, 2]),
+    (call_of(aten.index.Tensor, X, [None, LABELS[:3]]), [4, 3, 6]),
+    (call_of(aten.index.Tensor, X, [LABELS[:2, None], LABELS[:3]]), [2, 3, 6]),
+    (call_of(aten.index_put.default, X, [None, LABELS[:3]], rand(3, 1)), [4, 6]),
     (call_of(aten._fused_rms_norm.default, X, [6], rand(6), 1e-5), [4, 5]),
     (call_of(aten.max.dim_max, X, 1, max=rand(4, 6), max_values=rand(4, 6).long()), [4, 6]),
     (call_of(aten.sum.dim_IntList, X, [0, -1], True), [5]),
@@ -150,6 +155,8 @@ def test_a_narrowed_call_leaves_an_out_tensor_of_another_shape_alone():
         call_of(aten.native_dropout.default, X, 0.5, True),
         call_of(MPS_ATTENTION, *QKV, None, 0.5),
         call_of(aten.nonzero.default, X),
+        call_of(aten.index.Tensor, X, [X[:, 0, 0] > 0]),
+        call_of(aten.index.Tensor, X, [LABELS, None, LABELS]),
     ],
     ids=str,
 )

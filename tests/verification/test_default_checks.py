@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import tomllib
 
@@ -11,7 +12,9 @@ import torch.nn.functional as F
 from support import assert_like_cpu, counts, run_on_device, sample
 
 import dispatchguard
+from dispatchguard._torch.operators import find_operator
 from dispatchguard.intercept.hooks import table
+from dispatchguard.policy.ops.call import Call
 from dispatchguard.remedies.cpu.fallback import transfer_for
 from dispatchguard.remedies.cpu.transfer import HostTransfer
 from dispatchguard.verification import cross_check, machine_cache, slices
@@ -89,6 +92,15 @@ LARGE = {
     "convolution of one image": lambda d: F.conv2d(
         sample(1, 9, 500, 500, device=d), sample(1, 9, 3, 3, device=d), None, 2, 1
     ),
+    "convolution transposed": lambda d: F.conv_transpose2d(
+        sample(1, 24, 300, 301, device=d), sample(24, 2, 4, 3, device=d), None, (3, 2), (1, 0), (2, 1)
+    ),
+    "convolution grouped": lambda d: F.conv2d(
+        sample(1, 64, 90, 400, device=d), sample(32, 4, 3, 3, device=d), groups=16
+    ),
+    "native_group_norm": lambda d: F.group_norm(sample(1, 256, 80, 80, device=d), 64, sample(256, device=d)),
+    "addr": lambda d: torch.addr(*(sample(2000, seed=seed, device=d) for seed in range(3))),
+    "index": lambda d: sample(3000, 1000, device=d)[torch.arange(2900).flip(0).to(d)],
     "native_layer_norm": lambda d: F.layer_norm(sample(4000, 600, device=d), [600]),
     "_softmax": lambda d: sample(4000, 600, device=d).softmax(1),
     "mul": lambda d: sample(3_000_000, device=d).mul_(2),
@@ -107,6 +119,42 @@ def test_a_large_call_is_checked_by_slices_up_to_its_far_end(protect, device, br
     with protect() as guard:
         torch.testing.assert_close(LARGE[op](device).cpu(), LARGE[op]("cpu"), rtol=1e-4, atol=1e-3)
     assert [event.rule for event in guard.report.events] == ["verify"]
+
+
+def attention(device, heads, key_heads, rows, keys, **options):
+    query, key = sample(1, heads, rows, 64, device=device), sample(1, key_heads, keys, 64, seed=1, device=device)
+    return F.scaled_dot_product_attention(query, key, key.flip(-1), **options)
+
+
+WITH_LARGE_SLICES = {
+    "upsample_bilinear2d": lambda d: F.interpolate(sample(1, 3, 700, 700, device=d), scale_factor=2, mode="bilinear"),
+    "_scaled_dot_product_attention_math_for_mps causal": lambda d: attention(d, 1, 1, 4500, 4500, is_causal=True),
+    "_scaled_dot_product_attention_math_for_mps grouped": lambda d: attention(d, 8, 4, 4, 8192, enable_gqa=True),
+}
+
+
+@pytest.mark.parametrize("name", WITH_LARGE_SLICES)
+def test_a_large_plane_or_head_is_checked_too(protect, stand_in, device, breaks, name):
+    with protect() as guard:
+        WITH_LARGE_SLICES[name](device)
+    assert not guard.report.events
+    breaks(name.split()[0], how="tail")
+    with protect():
+        result = WITH_LARGE_SLICES[name](device)
+    torch.testing.assert_close(result.cpu(), WITH_LARGE_SLICES[name]("cpu"), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_of_a_transposed_convolution_are_the_cpus(monkeypatch, seed):
+    monkeypatch.setattr(slices, "TARGET_ELEMENTS", 100)
+    draw = random.Random(seed).randint
+    stride, dilation, image, weight = draw(1, 4), draw(1, 3), sample(1, 1, 90), sample(1, 1, draw(1, 5))
+    arguments = image, weight, None, [stride], [draw(0, 3)], [dilation], True, [draw(0, stride - 1)], 1
+    call = Call(find_operator("aten.convolution"), arguments, {})
+    far, near = slices.slices_of(slices.Slice(call, call, [call.run()]))
+    for part in far, near:
+        assert 0 < part.results[0].numel() < 100
+        torch.testing.assert_close(part.results[0], part.before.run())
 
 
 def test_checking_is_invisible(protect, device):

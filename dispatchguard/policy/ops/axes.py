@@ -16,19 +16,30 @@ from dispatchguard.policy.ops.subscripts import subscripts_of
 Operand = tuple[str, int]
 # A letter, "_", or for one of the dimensions under "*", its place counted from the last of them.
 Label = str | int
+_GROUPS = "%"
 
 
 class Axis(NamedTuple):
     size: int
     operands: dict[Operand, int]  # the dimension to cut; any other operand is used whole
     results: dict[int, int]  # by position; any other result, such as a weight's gradient along the batch, is no slice
+    is_grouped: bool = False  # `size` counts groups, and each dimension is some multiple of it
+
+    def narrow(self, tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
+        step = tensor.shape[dim] // self.size
+        return tensor.narrow(dim, start * step, length * step)
+
+    def fits(self, tensor: Tensor, dim: int) -> bool:
+        if dim >= tensor.dim():
+            return False
+        return tensor.shape[dim] % self.size == 0 if self.is_grouped else tensor.shape[dim] == self.size
 
 
 def axes_of(call: Call) -> list[Axis]:
     """Those longer than 1, outermost first. There are none where the op is unknown or its operands do not fit."""
     try:
         return [axis for axis in _axes(call).values() if axis.size > 1 and axis.results]
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return []
 
 
@@ -37,7 +48,7 @@ def narrowed(call: Call, axis: Axis, start: int, length: int) -> Call:
     changes: dict[str, Any] = {}
     for argument, (name, member), tensor in members(call):
         if (name, member) in axis.operands:
-            part = tensor.narrow(axis.operands[name, member], start, length)
+            part = axis.narrow(tensor, axis.operands[name, member], start, length)
         elif argument.is_out:
             part = tensor.new_empty(0)
         else:
@@ -48,12 +59,16 @@ def narrowed(call: Call, axis: Axis, start: int, length: int) -> Call:
             changes.setdefault(name, list(call[name]))[member] = part
 
     label = next(label for label, each in _axes(call).items() if each == axis)
+
+    def cut(size: int, labels: list[Label]) -> int:
+        return size // axis.size * length if labels == [label] else size
+
     for name, term in _terms(call, "=").items():
         if isinstance(sizes := call.get(name), int):
-            changes[name] = length if term == label else sizes
+            changes[name] = cut(sizes, [term])
         elif sizes:  # `input_size` or `bias_sizes`
             at = _labels(term, _leading_rank(call))
-            changes[name] = [length if at[dim : dim + 1] == [label] else size for dim, size in enumerate(sizes)]
+            changes[name] = [cut(size, at[dim : dim + 1]) for dim, size in enumerate(sizes)]
     return call.replace(**changes)
 
 
@@ -97,6 +112,10 @@ def _dims(term: str, tensor: Tensor, leading_rank: int, may_broadcast: bool) -> 
     return {label: dim for dim, label in placed if label != "_" and not (may_broadcast and tensor.shape[dim] == 1)}
 
 
+def _group_count(call: Call) -> int:
+    return call.get("groups") or call.get("group") or call["key"].shape[-3]
+
+
 def _axes(call: Call) -> dict[Label, Axis]:
     subscripts = subscripts_of(call)
     if subscripts is None or any(tensor.layout is not torch.strided or tensor.is_nested for _, tensor in call.tensors):
@@ -113,8 +132,9 @@ def _axes(call: Call) -> dict[Label, Axis]:
         may_broadcast = term.startswith("?") and not argument.written
         dims = _dims(term, tensor, rank, may_broadcast)
         for label, dim in dims.items():
-            axis = axes.setdefault(label, Axis(tensor.shape[dim], {}, {}))
-            if axis.size != tensor.shape[dim]:
+            size = _group_count(call) if label == _GROUPS else tensor.shape[dim]
+            axis = axes.setdefault(label, Axis(size, {}, {}, label == _GROUPS))
+            if not axis.fits(tensor, dim):
                 raise ValueError("the sizes do not fit")
             axis.operands[operand] = dim
 
@@ -126,7 +146,7 @@ def _axes(call: Call) -> dict[Label, Axis]:
             axes[label].results[position] = dim
         for operand, out in outs[position : position + 1]:
             has_rank = out.dim() == len(_labels(term, rank)) or term.endswith("~")
-            if has_rank and all(out.shape[dim : dim + 1] == (axes[label].size,) for label, dim in dims.items()):
+            if has_rank and all(axes[label].fits(out, dim) for label, dim in dims.items()):
                 for label, dim in dims.items():  # any other `out=` tensor is yet to be resized
                     axes[label].operands[operand] = dim
     return dict(sorted(axes.items(), key=lambda item: min(item[1].results.items(), default=(0, 0))))

@@ -3,8 +3,8 @@
 In `"self:?mn mat1:mk mat2:kn -> mn"`, a letter names a dimension, and a result can be computed in slices along each
 letter that it has. `_` is a dimension that must stay whole, and `~` all that remain. `*` is any number of leading
 dimensions. `?` marks an operand that may broadcast, and `0` one that may be a placeholder of shape (0,). `N=b` says
-that the argument N repeats the size of b. Names that an overload lacks are ignored, and results that are left out
-are never slices.
+that the argument N repeats the size of b. `%` is a dimension that is cut between groups of channels or heads. Names
+that an overload lacks are ignored, and results that are left out are never slices.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import cache
-from string import ascii_letters
+from string import ascii_letters, ascii_lowercase, ascii_uppercase
 
 import torch
 
@@ -63,11 +63,9 @@ def _convolution(call: Call) -> str | None:
         return None
     if groups == 1:
         inner, outer, filters = "i", "o", "io" if call.get("transposed") or "transpose" in call.op.packet else "oi"
-    elif groups == image.shape[1] == weight.shape[0] and weight.shape[1] == 1:  # depthwise
-        inner = outer = filters = "g"
     else:
-        inner = outer = filters = "_"
-    operands = f"input,self:b{inner}~ weight:{filters}~ bias:{outer} grad_output:b{outer}~ groups=g bias_sizes={outer}"
+        inner = outer = filters = "%"
+    operands = f"input,self:b{inner}~ weight:{filters}~ bias:{outer} grad_output:b{outer}~ groups=% bias_sizes={outer}"
     return f"{operands} -> b{inner}~ {filters}~ {outer}" if "backward" in call.op.packet else f"{operands} -> b{outer}~"
 
 
@@ -76,7 +74,7 @@ def _attention(call: Call) -> str | None:
     if call["dropout_p"] or call.get("dropout_mask") is not None:
         return None
     query, is_backward = call["query"], "backward" in call.op.packet
-    heads = "*" if query.shape[:-2] == call["key"].shape[:-2] else "*_"  # grouped queries share their keys
+    heads = "*" if query.shape[:-2] == call["key"].shape[:-2] else "*%"  # grouped queries share their keys
     rows = heads + ("_" if call["is_causal"] or is_backward else "q")
     operands = f"query,out,grad_out,grad_out_:{rows}_ key,value:{heads}k_ attn_mask,attn_bias:?{rows}k"
     if not is_backward:
@@ -124,6 +122,19 @@ def _indexed(call: Call) -> str:
     return f"self,source:{kept} index,value:~ -> {kept}"
 
 
+def _advanced_index(call: Call) -> str | None:
+    """For integer indices of neighbouring dimensions, whose shape takes those dimensions' place."""
+    places = [at for at, index in enumerate(call["indices"]) if index is not None]
+    indices = [call["indices"][at] for at in places]
+    if places[-1] - places[0] >= len(places) or any(index.element_size() == 1 for index in indices):
+        return None
+    dims = ascii_lowercase[: call["self"].dim()]
+    before, after = dims[: places[0]], dims[places[-1] + 1 :]
+    picked = ascii_uppercase[: max(index.dim() for index in indices)]
+    whole, part = before + "_" * len(places) + after, before + picked + after
+    return f"self:{whole} indices:?{picked} values:?{part} -> {whole if 'put' in call.op.packet else part}"
+
+
 def _constant_pad(call: Call) -> str:
     planes = "*" + "_" * (len(call["pad"]) // 2)
     return f"self:{planes} -> {planes}"
@@ -155,6 +166,7 @@ _TABLE: dict[frozenset[str], Subscripts] = {
     aten("addbmm"): "self:?mn batch1:bmk batch2:bkn -> mn",
     aten("mv"): "self:mk vec:k -> m",
     aten("addmv"): "self:?m mat:mk vec:k -> m",
+    aten("addr"): "self:?mn vec1:m vec2:n -> mn",
     aten("linear"): "input:*k weight:nk bias:?*n -> *n",
     aten("linear_backward"): "self:*k grad_output:*n weight:nk -> *k nk n",
     aten(
@@ -169,8 +181,8 @@ _TABLE: dict[frozenset[str], Subscripts] = {
         "_scaled_dot_product_cudnn_attention_backward"
     ): _attention,
     aten("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"): _layer_norm,
-    aten("native_group_norm"): "input:b~ weight,bias:~ N=b -> b~ b_ b_",
-    aten("native_group_norm_backward"): "grad_out,input,mean,rstd:b~ weight:~ N=b -> b~",
+    aten("native_group_norm"): "input:b%~ weight,bias:% N=b C,group=% -> b%~ b% b%",
+    aten("native_group_norm_backward"): "grad_out,input,mean,rstd:b%~ weight:% N=b C,group=% -> b%~ % %",
     aten(
         "native_batch_norm native_batch_norm_backward _native_batch_norm_legit _native_batch_norm_legit_no_training"
     ): _batch_norm,
@@ -184,6 +196,11 @@ _TABLE: dict[frozenset[str], Subscripts] = {
         "linalg_vector_norm median nanmedian kthvalue mode count_nonzero"
     ): _reduction,
     aten("index_select index_add index_copy index_fill"): _indexed,
+    aten("index index_put _index_put_impl"): _advanced_index,
+    aten("searchsorted"): "sorted_sequence,sorter:_ self:* -> *",
+    aten("bucketize"): "self:* boundaries:_ -> *",
+    aten("im2col"): "self:b___ -> b__",
+    aten("col2im"): "self:b__ -> b___",
     aten("tril triu"): "self:*__ -> *__",
     aten("pixel_shuffle pixel_unshuffle"): "self:*___ -> *___",
     aten("constant_pad_nd"): _constant_pad,
@@ -192,6 +209,9 @@ _TABLE: dict[frozenset[str], Subscripts] = {
     aten("grid_sampler_2d grid_sampler_3d"): "input:bc~ grid:bh~ -> bch~",
     aten("grid_sampler_2d_backward grid_sampler_3d_backward"): "grad_output:bch~ input:bc~ grid:bh~ -> bc~ bh~",
     aten("mse_loss smooth_l1_loss huber_loss"): _unless_reduced("self,target:?* -> *"),
+    aten("binary_cross_entropy binary_cross_entropy_backward"): _unless_reduced(
+        "self,target:* grad_output,weight:?* -> *"
+    ),
     aten("nll_loss_forward"): _unless_reduced("self:b_ target:b weight:~ -> b"),
     aten("nll_loss2d_forward"): _unless_reduced("self:b_hw target:bhw weight:~ -> bhw"),
     aten("nll_loss_backward"): "grad_output:?b self:b_ target:b weight,total_weight:~ -> b_",

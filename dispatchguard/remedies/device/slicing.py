@@ -83,8 +83,9 @@ def _joined(call: Call, most: int, run: Callable[[Call], Any]) -> Any:
                 results += [] if start else [part]
                 continue
             if not start:
-                results.append(new_result(call, part, [*part.shape[:dim], axis.size, *part.shape[dim + 1 :]]))
-            results[position].narrow(dim, start, length).copy_(part)
+                size = part.shape[dim] // length * axis.size
+                results.append(new_result(call, part, [*part.shape[:dim], size, *part.shape[dim + 1 :]]))
+            axis.narrow(results[position], dim, start, length).copy_(part)
     return call["self"] if is_in_place else tuple(results) if call.op.result_count > 1 else results[0]
 
 
