@@ -79,6 +79,18 @@ def test_reinterpret_is_refused_for_arithmetic(remedy):
         pass
 
 
+def test_contiguous_reads_an_out_tensor_only_if_it_is_an_operand_too(remedy, device):
+    def compute(device):
+        x, base = sample(4, 4, device=device), sample(4, 8, seed=1, device=device)
+        torch.add(x, x, out=base[:, :4])
+        torch.add(right := base[:, 4:], x, out=right)
+        return base
+
+    with remedy("contiguous", "aten.add.out") as guard:
+        assert_like_cpu(compute, device)
+    assert counts(guard, "contiguous") == {"add": 2}
+
+
 def test_contiguous_writes_back(remedy, device):
     def compute(device):
         boxes = sample(6, 4, device=device)
