@@ -79,7 +79,7 @@ def _fate(policy: Policy, call: Call, missing: frozenset[str] | None) -> Iterato
         yield "runs on the device, and on the CPU should the device cleanly refuse it"
         key = policy.target.dispatch_key
         if key and plan.role is Role.KERNEL and not is_hooked(policy, True, key, call.op.qualified_name):
-            yield "is trusted: enable() leaves it unhooked, so there a refusal stops the program"
+            yield "is trusted: once enable() has taken its hook off, a refusal stops the program"
     for rule, _ in plan.rules:
         if verdict is None or rule is not verdict.entry:
             yield f"other calls may meet [{rule.id}]: {rule.reason}"

@@ -93,7 +93,17 @@ def set_aside_pending_error() -> None:
     try:
         _raise_pending()
     except BaseException as error:
+        if _is_from_signal(error):
+            raise
         _set_aside.append(error)
+
+
+def _is_from_signal(error: BaseException) -> bool:
+    """Whether it arose in the frame that caught it, or in a handler called from there, and so was not pending."""
+    caught = error.__traceback__
+    if caught is None or caught.tb_next is None:
+        return isinstance(error, KeyboardInterrupt)
+    return caught.tb_next.tb_frame.f_back is caught.tb_frame
 
 
 def run_backward(wrapped: Callable[..., Any], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

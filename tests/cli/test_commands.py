@@ -171,7 +171,7 @@ def test_run_hands_its_options_to_child_processes(tmp_path):
 
 
 def test_doctor():
-    child = run_command("doctor", DISPATCHGUARD="yes")
+    child = run_command("doctor", DISPATCHGUARD="yes", DISPATCHGUARD_SIMULATE="1")
     assert child.returncode == 0, child.stdout + child.stderr
     cells = dict(map(str.strip, line.split("|")) for line in child.stdout.splitlines() if "|" in line)
     assert (cells["DISPATCHGUARD"], cells["pytest plugin"], cells["enable(): float64"]) == ("on", "registered", "ok")

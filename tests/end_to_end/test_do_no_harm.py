@@ -87,6 +87,8 @@ def gradient_of_scattering_nothing(device):
 
 
 def tracing(device):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no tracer")
     x = sample(3, device=device).abs() + 1
     traced = torch.jit.trace(lambda x: x * int(x.max()) + int(torch.equal(x[:0], x[:0])), x, check_trace=False)
     assert "aten::numel" not in str(traced.graph)
@@ -263,7 +265,7 @@ def test_what_a_signal_handler_raises_always_arrives(protect, device, monkeypatc
         with protect():
             x = sample(4, dtype=DOUBLE if kind is KeyboardInterrupt else torch.float32, device=device)
             x.cumsum(0), x.cumsum(0), gc.collect()
-            for _ in range(200):
+            for _ in range(1000):
                 fired.clear()
                 with pytest.raises(kind, match="from the handler"):
                     signal.setitimer(signal.ITIMER_REAL, timing.uniform(1e-4, 5e-4))
@@ -274,6 +276,7 @@ def test_what_a_signal_handler_raises_always_arrives(protect, device, monkeypatc
     assert not lost
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch imports a custom device's module for each new tensor")
 def test_an_op_at_interpreter_exit():
     code = """
         import os

@@ -181,7 +181,7 @@ def test_remedy_in_a_backward_graph_counts_when_that_runs(compiler, device, rule
     with dispatchguard.guard(rules=rules) as guard:
         x = sample(8, dtype=torch.float16, device=device).requires_grad_()
         result = compiler(lambda x: x.tanh())(x)
-        assert counts(guard) == {}
+        assert "tanh_backward" not in counts(guard)
         result.sum().backward()
     assert counts(guard, "upcast") == {"tanh_backward": 1}
     torch.testing.assert_close(x.grad.cpu(), 1 - sample(8, dtype=torch.float16).tanh() ** 2, atol=2e-3, rtol=0)

@@ -91,6 +91,8 @@ CALLS = [
 
 @pytest.mark.parametrize(("call", "sizes"), CALLS, ids=lambda value: getattr(value, "op", "") and value.op.name)
 def test_calls(call, sizes):
+    if call.kwargs.keys() - call.op.arguments.keys():
+        pytest.skip("this torch lacks an argument")
     assert [axis.size for axis in axes_of(call)] == sizes
     assert_slices_agree(call)
 

@@ -187,6 +187,8 @@ def test_example_gives_the_cpu_answer(rule, device, protect, tmp_path):
     example = example_call(rule.example)
     if rule.id == "mps-always-cpu-svd" and simulator.is_installed():
         pytest.skip("at its worst the simulator has no kernel for this composite, so only the op inside it arrives")
+    if torch.__version__ < "2.13" and rule.id.startswith(("mps-scaled-mm-v2", "mps-multinomial")):
+        pytest.skip("this torch lacks a kernel that the remedy or the CPU's answer needs")
     call, on_cpu = filled_in(example, device), filled_in(example, "cpu")
     expected = MPS_ONLY_CPU_KERNELS.get(example.op.packet, Call.run)(on_cpu)
     with protect(rules=[pack_of_only(rule, tmp_path)]) as guard, torch.no_grad():

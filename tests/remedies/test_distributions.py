@@ -21,6 +21,8 @@ DRAWS = {
 
 @pytest.fixture
 def sampling(protect, rule_file):
+    if torch.__version__ < "2.13":
+        pytest.skip("the recipe for multinomial needs a device kernel for _assert_async")
     return lambda: protect(rules=[rule_file(f"ops = {list(DRAWS)}", 'action = "decompose"')], strict=True)
 
 

@@ -12,6 +12,9 @@ from dispatchguard.remedies.device.actions import ON_DEVICE
 from dispatchguard.remedies.raw_bytes import INTEGERS
 
 aten = torch.ops.aten
+needs_cpu_products = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="the CPU lacks some scalings to compare with"
+)
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FLOAT8 = sorted(conversion.FLOAT8, key=str)
 BYTES = torch.arange(256, dtype=torch.uint8)
@@ -97,6 +100,7 @@ ROW_WISE = 2 ** sample(70, 1).round(), 2 ** sample(1, 50).round()
 @pytest.mark.parametrize("dtype", [None, torch.float32, torch.bfloat16, E5M2], ids=str)
 @pytest.mark.parametrize("bias", [None, sample(50).half()], ids=["", "bias"])
 @pytest.mark.parametrize("recipe", [0, 1])
+@needs_cpu_products
 def test_scaled_mm(device, recipe, bias, dtype):
     a, b = (TENSOR_WISE, ROW_WISE)[recipe]
     for op, args in (
@@ -124,6 +128,7 @@ def test_what_the_cpu_refuses_is_left_to_it(device, op, args):
     assert remedied("decompose", device, op, *args) is NotImplemented
 
 
+@needs_cpu_products
 def test_under_a_guard_nothing_leaves_the_device(protect, rule_file, device, ledger):
     def compute(left, right, a, b, numbers):
         out = torch._scaled_mm(left, right, a, b, out_dtype=torch.float32, out=a.new_empty(0))

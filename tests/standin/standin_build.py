@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,8 @@ def obstacle() -> str | None:
     """Why this machine cannot have the stand-in."""
     if sys.platform != "linux":
         return "the stand-in needs a Linux build of torch"
+    if re.search(r"^cuda\b.*= *['\"]", (_home_of("torch") / "version.py").read_text(), re.MULTILINE):
+        return "the stand-in needs a CPU build of torch, since autograd refuses to have both MPS and CUDA"
     if not _compiler() and not (_cache() / "device.so").exists():
         return "the stand-in needs a C++20 compiler: install g++, or name one in CXX"
     return None

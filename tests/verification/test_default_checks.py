@@ -109,6 +109,8 @@ LARGE = {
 
 @pytest.mark.parametrize("op", LARGE)
 def test_a_large_call_is_checked_by_slices_up_to_its_far_end(protect, device, breaks, monkeypatch, op):
+    if op == "native_group_norm" and torch.__version__ < "2.13":
+        pytest.skip("it is a composite")
     sizes = []
     monkeypatch.setattr(cross_check, "transfer_for", lambda c: sizes.append(slices.elements(c, [])) or transfer_for(c))
     with protect() as guard:

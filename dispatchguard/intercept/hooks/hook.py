@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any, Protocol
 
 from dispatchguard._torch.dispatch import KeySet, key_set, mode_depth, modes_lifted, never_compiled
-from dispatchguard._torch.operators import Operator, find_operator, wrapped_nonzero, wrapped_number
+from dispatchguard._torch.operators import Operator, find_operator, has_kernel, wrapped_nonzero, wrapped_number
 from dispatchguard._torch.registration import KERNEL_WAS_REMOVED, kernel_for
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.hooks.wrapped_numbers import TENSOR_OVERLOADS, call_tensor_overload
@@ -77,7 +77,9 @@ class Hook:
         self.function = FunctionType(_FIRST_CALL.__code__, {"handle": self._handle}, name)
         self.op: Any = None
         self._table, self._key = table, dispatch_key
-        self._original: Callable[..., Any] = kernel_for(name, dispatch_key) or self._no_kernel
+        # A dense op's composite kernel would make its result in the layout of a compressed operand, as in `addmm`.
+        is_missing = dispatch_key.startswith("SparseCsr") and not has_kernel(name, dispatch_key)
+        self._original: Callable[..., Any] = (not is_missing and kernel_for(name, dispatch_key)) or self._no_kernel
 
     def _prepare(self) -> None:
         op = find_operator(self.name)
