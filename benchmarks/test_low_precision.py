@@ -50,8 +50,8 @@ def test_on_the_device_beside_a_fallback(race, figure, device, tmp_path, name, r
 
     row = f"{name}, {rows} rows" if rows else name
     times = race({"cpu": (lambda: fallback, work), "device": (lambda: remedy, work)}, rounds=1, tries=3)
-    figure("low precision", row, "times faster", times["cpu"] / times["device"])
-    if device == "cuda":
+    if device == "cuda":  # elsewhere the device is the CPU
+        figure("low precision", row, "times faster", times["cpu"] / times["device"])
         torch.cuda.reset_peak_memory_stats()
         with remedy:
             result = work()

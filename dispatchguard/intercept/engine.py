@@ -171,7 +171,7 @@ class Engine:
 
     def apply(self, call: Call, interceptor: Interceptor, verdict: Verdict, skip: frozenset[str]) -> Any:
         started, op, entry = perf_counter(), call.op, verdict.entry
-        role, is_foreach = self.caches[op].rules.role, op.packet.startswith("aten._foreach_")
+        role, is_foreach = self.caches.judged_role(op), op.packet.startswith("aten._foreach_")
         if is_foreach and role is Role.KERNEL and entry not in self.policy.rules and op.has_kernel(EXPLICIT):
             return interceptor.run_decomposed(call)  # so that each member is judged alone
         with NoTorchFunction():
@@ -212,7 +212,7 @@ class Engine:
     def attempt(self, call: Call, interceptor: Interceptor, verdict: Verdict, skip: frozenset[str]) -> tuple[Any, int]:
         """The remedy's result, or NotImplemented, and the bytes that it copied to and from the host."""
         transfer = transfer_for(call, _RESULT_CONVERSIONS.get(self.options.float64))
-        remedy = partial(run_remedy, call, verdict, self.caches[call.op].rules.role, transfer, interceptor.redispatch)
+        remedy = partial(run_remedy, call, verdict, self.caches.judged_role(call.op), transfer, interceptor.redispatch)
         try:
             if type(result := thread.run_as_own(remedy)) is RunGuarded:
                 rule_ids = skip if verdict.action == "empty" else skip | {verdict.entry.id}
@@ -258,8 +258,8 @@ def _raise_if_mistake(call: Call) -> None:
 
 
 def _is_sparse(call: Call) -> bool:
-    is_made = "sparse" in call.op.packet or call.get("layout") is torch.sparse_coo
-    return is_made or any(tensor.is_sparse for _, tensor in call.tensors)
+    is_made = "sparse" in call.op.packet or call.kwargs.get("layout") is torch.sparse_coo
+    return is_made or not call.is_strided
 
 
 def _versions(call: Call) -> list[tuple[Tensor, int | None]]:

@@ -92,6 +92,10 @@ class OpCaches:
             cache = None
         return cache or self._caches.setdefault(op, OpCache(self.policy, self.policy.rules_for(op)))
 
+    def judged_role(self, op: Operator) -> Role:
+        """Of an op that has just been judged, so the dispatcher need not be asked again."""
+        return (self._caches.get(op) or self[op]).rules.role
+
     def for_device_call(self, op: Operator) -> OpCache:
         self.has_seen_device = True
         return self[op]

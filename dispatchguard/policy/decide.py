@@ -84,7 +84,10 @@ def involves_device(policy: Policy, call: Call) -> bool:
     device = call.device
     if device is not None and device.type in policy.target.device_types:
         return True
-    return any(is_resident(policy, tensor) for _, tensor in call.tensors)
+    for _, tensor in call.tensors:  # noqa: SIM110 - a generator costs more than the test
+        if is_resident(policy, tensor):
+            return True
+    return False
 
 
 def is_plain_copy(call: Call) -> bool:

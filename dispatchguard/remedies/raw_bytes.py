@@ -123,8 +123,7 @@ def check_storage(dtype: torch.dtype, device: torch.device) -> None:
 def tensor_over(storage: torch.UntypedStorage, start: int, like: Tensor) -> Tensor:
     """A CPU tensor laid out like `like`, from byte `start` of a host storage."""
     tensor = torch.empty(0, dtype=like.dtype, device=_CPU)
-    tensor.set_(storage, start // like.element_size(), like.shape, like.stride())
-    return with_lazy_bits_of(like, tensor)
+    return with_lazy_bits_of(like, tensor.set_(storage, start // like.itemsize, like.shape, like.stride()))
 
 
 def view_like(owner: Tensor, like: Tensor) -> Tensor:

@@ -206,6 +206,22 @@ def test_unified_memory_needs_no_copies(routing, device, ledger):
 
 
 @pytest.mark.filterwarnings("error")
+def test_a_repeated_call_may_meet_a_private_buffer(protect, stand_in, device, monkeypatch):
+    def compute(device):
+        return sample(3, 4, dtype=torch.float64, device=device).T.max(0)
+
+    def refuse(storage):
+        raise RuntimeError("the buffer is private")
+
+    with protect():
+        for _ in range(2):
+            assert_like_cpu(compute, device)
+        monkeypatch.setattr(torch.mps, "_host_alias_storage", refuse)
+        before = stand_in.copied_bytes()
+        assert_like_cpu(compute, device)
+    assert stand_in.copied_bytes() > before
+
+
 def test_a_kernel_that_uses_its_result_as_scratch_space(routing, device, side):
     with routing("aten.mse_loss", "aten.huber_loss"):
         for loss in [F.mse_loss, F.huber_loss] * 3:

@@ -77,8 +77,9 @@ class Call:
         """Every tensor, `out=` and list members included, with the argument that holds it."""
         if self._tensors is None:
             found: list[tuple[Argument, Tensor]] = []
+            args = self.args
             for argument in self.op.tensor_arguments:
-                value = self[argument.name]
+                value = args[at] if (at := argument.position) < len(args) else self.kwargs.get(argument.name)
                 if isinstance(value, Tensor):
                     found.append((argument, value))
                 elif value is not None:
@@ -89,6 +90,13 @@ class Call:
     @property
     def operands(self) -> list[Tensor]:
         return [tensor for argument, tensor in self.tensors if not argument.is_out]
+
+    @property
+    def is_strided(self) -> bool:
+        for _, tensor in self.tensors:  # noqa: SIM110 - a generator costs more than the test, on every fallback
+            if tensor.layout is not torch.strided:
+                return False
+        return True
 
     def replace(self, /, **values: Any) -> Call:
         args, kwargs = list(self.args), dict(self.kwargs)
@@ -101,14 +109,16 @@ class Call:
         return Call(self.op, tuple(args), kwargs)
 
     def map_tensors(self, change: Callable[[Argument, Tensor], Any]) -> Call:
-        changed = {}
+        args, kwargs = list(self.args), dict(self.kwargs)
         for argument in self.op.tensor_arguments:
-            value = self[argument.name]
+            holder: Any = args if argument.position < len(args) else kwargs
+            place = argument.position if holder is args else argument.name
+            value = args[argument.position] if holder is args else kwargs.get(argument.name)
             if isinstance(value, Tensor):
-                changed[argument.name] = change(argument, value)
+                holder[place] = change(argument, value)
             elif isinstance(value, list | tuple):
-                changed[argument.name] = [change(argument, t) if isinstance(t, Tensor) else t for t in value]
-        return self.replace(**changed)
+                holder[place] = [change(argument, t) if isinstance(t, Tensor) else t for t in value]
+        return Call(self.op, tuple(args), kwargs)
 
     def readable(self) -> Call:
         """The call with operands whose metadata can be read without running a subclass's code."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,20 +13,16 @@ from dispatchguard._torch.dispatch import current_autograd_node
 from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, Operator
 from dispatchguard._torch.tensors import NOT_RESIZABLE
 from dispatchguard.errors import GuardError
-from dispatchguard.policy.ops.call import Call, tensors_in
+from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import TRANSFERS
 from dispatchguard.policy.ops.shapes import result_shape, shape_function
-from dispatchguard.policy.ops.signatures import EXACT, key_function
+from dispatchguard.remedies.cpu import out_forms
 from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
 from dispatchguard.remedies.cpu.rng import draw_seed, run_seeded, uses_randomness
-from dispatchguard.remedies.cpu.shared_memory import equal_out_form
 from dispatchguard.remedies.cpu.transfer import HostTransfer
 
 # Like indices and 0-dim tensors, a device kernel accepts these from the CPU.
 _CTC = frozenset({"targets", "input_lengths", "target_lengths"})
-
-_MAX_LAYOUTS = 1024
-_layouts: dict[Hashable, list[tuple[torch.Size, tuple[int, ...], torch.dtype]]] = {}
 
 
 def _vector_norm(call: Call) -> Any:
@@ -72,10 +68,10 @@ def refuse_mixed_devices(call: Call, device: torch.device) -> None:
     if call.op.namespace != "aten" or call.op.packet in TRANSFERS or call.op.takes_device:
         return
     for argument, tensor in call.tensors:
+        if not tensor.is_cpu or tensor.layout in (torch.sparse_csr, torch.sparse_csc):  # those can be nowhere else
+            continue
         is_index_list = argument.type == "List[Optional[Tensor]]"
-        if tensor.layout in (torch.sparse_csr, torch.sparse_csc):
-            continue  # it can be nowhere else
-        if tensor.is_cpu and (tensor.dim() or argument.written) and not is_index_list and argument.name not in _CTC:
+        if (tensor.dim() or argument.written) and not is_index_list and argument.name not in _CTC:
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but found at least two devices, {device} and cpu! "
                 f"(argument {argument.name} of {call.op.name})"
@@ -97,41 +93,23 @@ def run_on_cpu(
     ready: dict[int, Tensor] | None = None,
 ) -> Any:
     """`kernel` takes the place of the CPU's own. `ready` has host tensors to use, by the original's id."""
+    key = None if kernel else out_forms.key_of(call, transfer)
+    if key and (result := out_forms.run_into_device_buffers(key, call, transfer)) is not None:
+        return result
     if (kernel := kernel or cpu_kernel(call.op)) is None:
         raise GuardError(f"{call} cannot run on this device, and has no CPU kernel either. Use another op or dtype.")
     refuse_mixed_devices(call, transfer.device)
-    if uses_randomness(call):
-        if (generator := call.get("generator")) is None or generator.device.type != "cpu":
-            # Drawing a seed launches a kernel, which an empty result should not.
-            is_empty = 0 in (result_shape(call, shape_function(call.op)) or [t.numel() for t in call.operands[:1]])
-            kernel = partial(run_seeded, kernel, 0 if is_empty else draw_seed(transfer.device, generator))
-    elif kernel is Call.run and (out_form := equal_out_form(call.op)) is not None:
-        kernel = partial(_run_into_device_buffers, out_form, transfer)
+    if uses_randomness(call) and ((generator := call.get("generator")) is None or generator.device.type != "cpu"):
+        # Drawing a seed launches a kernel, which an empty result should not.
+        is_empty = 0 in (result_shape(call, shape_function(call.op)) or [t.numel() for t in call.operands[:1]])
+        kernel = partial(run_seeded, kernel, 0 if is_empty else draw_seed(transfer.device, generator))
     try:
-        return transfer.run(call, kernel, ready)
+        result = transfer.run(call, kernel, ready)
     except RuntimeError as error:
         if not transfer.has_aliased or call.op.namespace != "aten" or NOT_RESIZABLE not in str(error):
             raise
+    else:
+        if key and kernel is Call.run and transfer.has_aliased:
+            out_forms.remember(key, call, result)
+        return result
     return transfer.run(call, kernel, ready, may_alias=False)
-
-
-def _run_into_device_buffers(out_form: Operator, transfer: HostTransfer, call: Call) -> Any:
-    """Saves copying the results, once an earlier call with the same metadata has shown their layout."""
-    if not transfer.has_aliased or any(tensor.layout is not torch.strided for tensor in call.operands):
-        return call.run()
-    key = call.op, key_function(call.op, EXACT)(call.args, call.kwargs), torch.get_default_dtype()
-    if layouts := _layouts.get(key):
-        outs = {out.name: transfer.allocate_shared(*each) for out, each in zip(out_form.written, layouts, strict=True)}
-        if all(out is not None for out in outs.values()):
-            try:
-                return Call(out_form, call.args, call.kwargs | outs).run()
-            except RuntimeError as error:
-                if NOT_RESIZABLE not in str(error):
-                    raise
-                _layouts[key] = []  # it grows its `out=` for scratch space
-    result = call.run()
-    if layouts is None and all(tensor.numel() and not tensor.is_conj() for tensor in tensors_in(result)):
-        if len(_layouts) >= _MAX_LAYOUTS:
-            _layouts.clear()
-        _layouts[key] = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors_in(result)]
-    return result

@@ -7,12 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dispatchguard._torch.operators import Operator
 from dispatchguard._torch.tensors import host_aliaser
 from dispatchguard.remedies.raw_bytes import byte_offset, tensor_over
-
-# Not structured, but both forms are one call of `add_relu_impl`.
-_SAME_KERNEL_AS_OUT_FORM = frozenset({"aten._add_relu.Tensor"})
 
 
 def alias(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
@@ -46,14 +42,3 @@ def is_unified(device_type: str) -> bool:
     host.neg_()
     torch.mps.synchronize()
     return torch.equal(on_device.cpu(), -pattern)
-
-
-@cache
-def equal_out_form(op: Operator) -> Operator | None:
-    """The `out=` overload, where torch guarantees that it computes the same and that metadata settles the layout."""
-    is_guaranteed = op.is_structured or op.name in _SAME_KERNEL_AS_OUT_FORM
-    # A loss uses its `out=` for scratch space, and warns that it has resized it.
-    if not is_guaranteed or op.written or "dynamic_output_shape" in op.tags or "reduction" in op.arguments:
-        return None
-    forms = (each for each in op.siblings() if len(each.written) == op.result_count and each.inputs() == op.inputs())
-    return next(forms, None)

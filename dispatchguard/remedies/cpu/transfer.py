@@ -36,7 +36,7 @@ class HostTransfer:
     def __init__(self, device: torch.device, convert: Callable[[Tensor], Tensor] | None = None) -> None:
         """`convert` changes each result before it is uploaded."""
         self.device = device
-        self._convert = convert
+        self.convert = convert
         self.bytes_moved = 0
         self.has_aliased = False
         self._is_idle = False  # whether the device has finished all that was queued
@@ -71,7 +71,11 @@ class HostTransfer:
 
     def _host_tensors(self, call: Call, ready: dict[int, Tensor], may_alias: bool) -> dict[int, Tensor]:
         hosts = dict(ready)
-        by_storage: dict[int, list[tuple[Argument, Tensor]]] = {}
+        aliases: dict[int, torch.UntypedStorage | None] = {}
+        to_copy: dict[int, list[_Use]] = {}
+        if call.op.namespace != "aten":
+            # An alias cannot grow. ATen's ops find that out before they write and can start again, unlike others.
+            aliases = {storage_id(t): None for each, t in call.tensors if each.written and t.layout is torch.strided}
         for argument, tensor in call.tensors:
             if tensor.is_cpu or id(tensor) in hosts:
                 continue
@@ -81,28 +85,28 @@ class HostTransfer:
                 nothing = torch.empty(0, dtype=tensor.dtype, device="cpu")
                 hosts[id(tensor)] = nothing.as_strided_(tensor.shape, tensor.stride(), tensor.storage_offset())
             else:
-                by_storage.setdefault(storage_id(tensor), []).append((argument, tensor))
-        for sharers in by_storage.values():
-            first = sharers[0][1]
-            # An alias cannot grow. ATen's ops find that out before they write and can start again, unlike others.
-            is_aliasable = may_alias and (call.op.namespace == "aten" or not any(a.written for a, _ in sharers))
-            if is_aliasable and self._shares_memory() and (storage := alias(first.untyped_storage())) is not None:
-                for key, tensor in {id(tensor): tensor for _, tensor in sharers}.items():
-                    hosts[key] = raw_bytes.tensor_over(storage, raw_bytes.byte_offset(tensor), tensor)
-                self._aliased[storage] = first
-            else:
-                for group in _overlapping([_use(call, *sharer) for sharer in sharers]):
-                    hosts.update(self._fetch(group))
+                if (key := storage_id(tensor)) not in aliases:
+                    aliases[key] = self._alias(tensor) if may_alias else None
+                if (storage := aliases[key]) is None:
+                    to_copy.setdefault(key, []).append(_use(call, argument, tensor))
+                else:
+                    hosts[id(tensor)] = raw_bytes.tensor_over(storage, raw_bytes.byte_offset(tensor), tensor)
+        for uses in to_copy.values():
+            for group in _overlapping(uses):
+                hosts.update(self._fetch(group))
         return hosts
+
+    def _alias(self, tensor: Tensor) -> torch.UntypedStorage | None:
+        if (storage := alias(tensor.untyped_storage()) if self._shares_memory() else None) is not None:
+            self._aliased[storage] = tensor
+        return storage
 
     def _shares_memory(self) -> bool:
         """If so, this waits until the CPU may touch it."""
-        if not is_unified(self.device.type):
-            return False
-        if not self._is_idle:
+        if not self._is_idle and (self.has_aliased or is_unified(self.device.type)):
             torch.mps.synchronize()
             self._is_idle = self.has_aliased = True
-        return True
+        return self._is_idle
 
     def _fetch(self, uses: list[_Use]) -> Iterator[tuple[int, Tensor]]:
         """Copies views that overlap as one run of bytes, which keeps their overlap and their strides."""
@@ -151,17 +155,10 @@ class HostTransfer:
         self._is_idle = False  # another thread's queued work may still use a recycled buffer
         return raw_bytes.allocate(shape, strides, dtype, self.device)
 
-    def allocate_shared(self, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
-        """A host tensor over a new device buffer, which `upload` then need not copy."""
-        placed = self.allocate(shape, strides, dtype)
-        if (host := alias_tensor(placed) if self._shares_memory() else None) is not None:
-            self._aliased[host.untyped_storage()] = placed
-        return host
-
     def upload(self, host: Tensor) -> Tensor:
         if not host.is_cpu:
             return host
-        host = self._convert(host) if self._convert else host
+        host = self.convert(host) if self.convert else host
         if host.layout is torch.sparse_coo:
             return _map_coo(self.upload, host)
         if host.layout is not torch.strided or host.is_quantized or host.is_nested:
