@@ -17,7 +17,15 @@ from dispatchguard.intercept.op_cache import FastPath, key_of
 from dispatchguard.intercept.state import raise_if_from_user, thread
 from dispatchguard.policy.ops.call import NUMBERS, Call, with_wrapped_numbers
 from dispatchguard.policy.ops.roles import ALLOCATIONS
-from dispatchguard.policy.ops.signatures import EXACT, SIGNATURE, compile_function, key_function, key_source
+from dispatchguard.policy.ops.signatures import (
+    EXACT,
+    PLACES,
+    SIGNATURE,
+    Grain,
+    compile_function,
+    key_function,
+    key_source,
+)
 
 # A call that has been seen before runs these lines and no other Python.
 _FAST_PATH = """def generated(*args, **kwargs):
@@ -42,11 +50,15 @@ _kept_at_exit: list[Any] = []
 
 
 @cache
-def _fast_path_of(op: Operator) -> tuple[CodeType, dict[str, Any]]:
-    statements, names = key_source(op, SIGNATURE)
+def _fast_path_of(op: Operator, grain: Grain) -> tuple[CodeType, dict[str, Any]]:
+    statements, names = key_source(op, grain)
     function = never_compiled(compile_function(_FAST_PATH.format("\n        ".join(statements)), {}))
     helpers = {"metadata": key_function(op, EXACT), "mode_depth": mode_depth, "raise_if_from_user": raise_if_from_user}
     return function.__code__, names | helpers
+
+
+def _counted(run: Callable[..., Any], count: Callable[[], Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: count() or run(*args, **kwargs)
 
 
 class Table(Protocol):
@@ -63,6 +75,9 @@ class Table(Protocol):
     def count_call(self, hook: Hook) -> Callable[[], None] | None:
         """For a hook that may be taken out once things are quiet: what its fast path must call."""
 
+    def may_settle(self, name: str) -> bool:
+        """Whether the op is trusted, and so loses its hook or its signatures once things are quiet."""
+
     def hook_trusted_ops(self) -> None: ...
 
     def refresh(self, name: str) -> None: ...
@@ -76,6 +91,7 @@ class Hook:
         self.fast_path = FastPath()
         self.function = FunctionType(_FIRST_CALL.__code__, {"handle": self._handle}, name)
         self.op: Any = None
+        self._is_settled = False
         self._table, self._key = table, dispatch_key
         # A dense op's composite kernel would make its result in the layout of a compressed operand, as in `addmm`.
         is_missing = dispatch_key.startswith("SparseCsr") and not has_kernel(name, dispatch_key)
@@ -87,11 +103,18 @@ class Hook:
         self._kernel = (
             partial(call_tensor_overload, self.name) if is_rewritten else partial(self._original, key_set(self._key))
         )
-        code, names = _fast_path_of(op)
+        code, names = _fast_path_of(op, SIGNATURE)
         self.function.__globals__.update(names, known=self.fast_path.get, retry=self._retry)
         self.op, self.function.__code__ = op, code
 
+    def settle(self, is_settled: bool) -> None:
+        """A settled hook tells calls apart by PLACES alone, until one comes that it does not know."""
+        self._is_settled = is_settled
+        self.function.__code__ = _fast_path_of(self.op, PLACES if is_settled else SIGNATURE)[0]
+
     def _handle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_settled:
+            self.settle(False)
         result = self._slow_path(args, kwargs)
         if sys.is_finalizing():
             # Torch no longer ties a Python object to its tensor then, and asserts if one dies ahead of the other.
@@ -121,14 +144,19 @@ class Hook:
         if engines and None not in (grains := {each.clearance(call) for each in engines}):
             for each in engines:
                 each.caches[call.op].lend_to(self.fast_path)
+            run = self._runner(call)
+            if self._table.may_settle(self.name) and not any(tensor.is_cpu for _, tensor in call.tensors):
+                self.fast_path.add(key_of(call, PLACES), run)
+            if (count := self._table.count_call(self)) is not None:
+                run = _counted(run, count)
             if EXACT in grains:
-                self.fast_path.add_exact(key_of(call, SIGNATURE), key_of(call, EXACT), self._runner(call))
+                self.fast_path.add_exact(key_of(call, SIGNATURE), key_of(call, EXACT), run)
             else:
-                self.fast_path.add(key_of(call, SIGNATURE), self._runner(call))
+                self.fast_path.add(key_of(call, SIGNATURE), run)
         return self.redispatch(call) if engine is None else engine.run_on_device(call, self)
 
     def _runner(self, call: Call) -> Callable[..., Any]:
-        op, kernel, count = self.op, self._kernel, self._table.count_call(self)
+        op, kernel = self.op, self._kernel
 
         def with_second_wrapped(first: Any, number: Any, **kwargs: Any) -> Any:  # as in `x * 2`
             return kernel(first, wrapped_nonzero(number) if number else wrapped_number(number), **kwargs)
@@ -138,8 +166,7 @@ class Hook:
 
         numbers = [each.position for each in op.tensor_arguments if type(call[each.name]) in NUMBERS]
         is_binary = numbers == [1] and sum(not each.keyword_only for each in op.arguments.values()) == 2
-        run: Any = with_second_wrapped if is_binary else with_any_wrapped if numbers else kernel
-        return run if count is None else lambda *args, **kwargs: count() or run(*args, **kwargs)
+        return with_second_wrapped if is_binary else with_any_wrapped if numbers else kernel
 
     def _retry(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
         call = Call(self.op, args, kwargs)

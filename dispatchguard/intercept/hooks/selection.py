@@ -60,10 +60,21 @@ def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> boo
     return has_own_kernel or packet in SIZED_OPS or overload in _REFUSING_COMPOSITES or has_kernel(name, "CPU")
 
 
+def _is_listed_as_trusted(policy: Policy, name: str) -> bool:
+    return name not in TENSOR_OVERLOADS and not policy.trusted_keys.isdisjoint(keys_of(name))
+
+
 def _is_trusted(policy: Policy, name: str) -> bool:
-    if name in TENSOR_OVERLOADS or policy.trusted_keys.isdisjoint(keys_of(name)):
+    if not _is_listed_as_trusted(policy, name):
         return False
-    return not (policy.gaps and "dtype" in find_operator(name).arguments)  # as in sum(dtype=torch.float64)
+    arguments = find_operator(name).arguments
+    return not (policy.gaps and "dtype" in arguments) and "generator" not in arguments  # as in sum(dtype=torch.float64)
+
+
+def needs_places_only(policy: Policy, name: str) -> bool:
+    """Whether a trusted op keeps its hook for no more than a CPU operand, a `dtype` or a generator."""
+    rules = (rule for rule in policy.rules_naming(*keys_of(name)) if not _is_beyond(policy, rule))
+    return _is_listed_as_trusted(policy, name) and all(rule.operand and rule.operand.on_cpu is True for rule in rules)
 
 
 def _is_beyond(policy: Policy, rule: Rule) -> bool:

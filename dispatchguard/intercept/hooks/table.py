@@ -44,6 +44,7 @@ class HookTable:
         self._on_first_use: Callable[[], object] | None = None
         self._trusts = True
         self._retired: set[str] = set()  # trusted ops that have lost their hooks
+        self._settled: set[Hook] = set()  # those of trusted ops that must keep one
         self._quiet_calls = 0
         self._removals = 0
 
@@ -84,6 +85,8 @@ class HookTable:
 
     def hook_trusted_ops(self, for_good: bool = False) -> None:
         self._quiet_calls = 0
+        while self._settled:
+            self._settled.pop().settle(False)
         if self._retired or for_good:
             with _lock:
                 retired, self._retired = self._retired, set()
@@ -108,14 +111,20 @@ class HookTable:
         # A hook calls its kernel with the GIL held, which is all that keeps two threads from encoding at once.
         if (engine := self.process_engine) is None or not self._trusts or self.trackers or threads.has_others():
             return
-        for name in [name for name in names if self._is_trusted(engine, name)]:
-            op = self._hooks[name][0].op
-            if not (op and engine.caches[op].refusals) and not (engine.checker and engine.checker.has_finding(name)):
+        for name in [name for name in names if self.may_settle(name)]:
+            hook = self._hooks[name][0]
+            if (hook.op and engine.caches[hook.op].refusals) or (engine.checker and engine.checker.has_finding(name)):
+                continue
+            if not selection.is_hooked(engine.policy, True, self.key, name):
                 self._retired.add(name)
                 self._remove([name])
+            elif hook.op is not None:
+                self._settled.add(hook)
+                hook.settle(True)
 
-    def _is_trusted(self, engine: Engine, name: str) -> bool:
-        return not selection.is_hooked(engine.policy, True, self.key, name)
+    def may_settle(self, name: str) -> bool:
+        engine = self.process_engine
+        return engine is not None and self._trusts and selection.needs_places_only(engine.policy, name)
 
     @contextmanager
     def unhooked(self, name: str) -> Iterator[None]:
@@ -204,8 +213,7 @@ class HookTable:
             return next((tracker.engine for tracker in self.trackers.values() if tracker.handles(call)), guard)
 
     def count_call(self, hook: Hook) -> Callable[[], None] | None:
-        engine = self.process_engine
-        is_temporary = engine is None or (self._trusts and self._is_trusted(engine, hook.name))
+        is_temporary = self.process_engine is None or self.may_settle(hook.name)
         return self._count_quiet_call if is_temporary else None
 
     def _count_quiet_call(self) -> None:

@@ -1,8 +1,9 @@
-"""Keys that stand for a call's metadata, at three grains. Each refines the next.
+"""Keys that stand for a call's metadata, at four grains.
 
 - EXACT: all that `decide` can read.
 - SIGNATURE: dtypes, layouts, flags, and sizes to the nearest power of two.
 - CHECKED: the same with wider size classes, so that a growing cache soon stops making new ones.
+- PLACES: flags, and which tensors are on the CPU. That is all that matters of a trusted op once it has been checked.
 
 They are computed for every op of a model, so each is straight-line Python made from the op's schema. Nothing from a
 rule file becomes code.
@@ -50,6 +51,7 @@ SIGNATURE = Grain(
 CHECKED = Grain(
     "{0}.dtype, {0}.ndim, size_class({0}.nbytes), " + _LAYOUT, "sorted(set(map(repr, {1})))", "size_class({0})"
 )
+PLACES = Grain("{0}.is_cpu", "frozenset({1})", "None")
 
 
 class _StrideOrders(dict[tuple[int, ...], str]):
