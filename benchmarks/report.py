@@ -60,11 +60,12 @@ def draw_chart(results):
 
     measured = {device: each["tables"]["overhead"] for device, each in results.items() if "overhead" in each["tables"]}
     figure, panels = pyplot.subplots(1, len(measured), figsize=(10, 4.5), sharex=True, sharey=True, squeeze=False)
+    rows = dict.fromkeys(row for table in measured.values() for row in table)
+    models = [row for row in rows if not row.startswith("op:") and "CPU" not in row]
     for panel, (device, table) in zip(panels[0], measured.items(), strict=True):
-        models = [row for row in table if not row.startswith("op:") and "CPU" not in row]
         for at, column in enumerate(CHARTED):
             places = [number + (at - 1) * 0.27 for number in range(len(models))]
-            panel.barh(places, [table[row][column] for row in models], height=0.27, label=column)
+            panel.barh(places, [table.get(row, {}).get(column, 0) for row in models], height=0.27, label=column)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(title=device, yticks=range(len(models)), yticklabels=models, ylim=(len(models) - 0.4, -0.6))
     figure.supxlabel("time added, where an empty dispatch mode adds 1")
