@@ -125,6 +125,12 @@ def dtype_left_to_the_schema(device):
     return torch.tril_indices(20, 21, device=device), torch.triu_indices(3, 4, 1, device=device)
 
 
+def integers_that_require_grad(device):
+    x, flags = sample(3, device=device).requires_grad_(), torch.zeros(3, dtype=torch.bool, device=device)
+    torch._foreach_copy_([x.new_zeros(3), flags], [x, x])
+    return sample(3, dtype=DOUBLE, device=device).masked_select(flags).detach()
+
+
 def forward_gradient(device):
     x = sample(3, dtype=DOUBLE, device=device)
     return torch.func.jvp(lambda x: x.exp() * 2, (x,), (x + 1,))
@@ -154,6 +160,7 @@ def forward_gradient(device):
         non_blocking_upload,
         dtype_left_to_the_schema,
         forward_gradient,
+        integers_that_require_grad,
     ],
 )
 def test_gives_the_cpus_answer_on_every_call(protect, device, compute, verify):

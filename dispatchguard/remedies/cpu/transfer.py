@@ -48,7 +48,8 @@ class HostTransfer:
         """Runs `kernel` on host versions of the call's tensors. `ready` has some, by the original's id."""
         hosts = self._host_tensors(call, ready or {}, may_alias)
         for _, tensor in call.tensors:
-            if tensor.requires_grad and id(tensor) in hosts:
+            # `_foreach_copy_` can leave even an integer tensor with a gradient function.
+            if tensor.requires_grad and id(tensor) in hosts and (tensor.is_floating_point() or tensor.is_complex()):
                 hosts[id(tensor)].requires_grad = True  # else `_sparse_mm_reduce_impl` saves nothing for its backward
         stays_on_host = (call.device is not None and call.device.type == "cpu") or _compresses_on_mps(call)
         try:
