@@ -187,6 +187,11 @@ def test_a_librarys_op_always_gets_its_true_operands(protect, device, library, s
             assert_like_cpu(compute, device, exact=True)
 
 
+def test_an_empty_operand_keeps_its_conjugation(protect, device):
+    with protect(), pytest.raises(RuntimeError, match="conjugate view"):
+        torch.ones(0, 2, dtype=torch.complex64).to(device).conj().view(torch.float32)
+
+
 def test_a_cpu_kernel_sees_which_operands_require_grad(protect, device, library):
     flags = library(
         "flags(Tensor x, Tensor y) -> Tensor", lambda x, y: torch.tensor([x.requires_grad, y.requires_grad])

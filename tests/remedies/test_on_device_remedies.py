@@ -91,6 +91,17 @@ def test_contiguous_reads_an_out_tensor_only_if_it_is_an_operand_too(remedy, dev
     assert counts(guard, "contiguous") == {"add": 2}
 
 
+@pytest.mark.parametrize(("action", "dtype"), [("reinterpret", torch.bool), ("upcast", torch.uint8)])
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_a_tensor_that_indexes_itself(protect, device, rule_file, action, dtype):
+    def compute(device):
+        mask = torch.tensor([1, 0, 1], dtype=dtype).to(device)
+        return mask[mask]
+
+    with protect(rules=[rule_file('ops = ["aten.index"]', f'action = "{action}"')]):
+        assert_like_cpu(compute, device)
+
+
 def test_contiguous_writes_back(remedy, device):
     def compute(device):
         boxes = sample(6, 4, device=device)

@@ -66,6 +66,12 @@ def is_written(call: Call, argument: Argument) -> bool:
     return is_statistic and call.get("training") is not False
 
 
+def selects_itself(call: Call) -> bool:
+    """Whether one tensor is both data and a selector, as in `mask[mask]`, so that its dtype must not change."""
+    selectors = {id(tensor) for argument, tensor in call.tensors if argument.name in SELECTORS}
+    return any(id(tensor) in selectors for argument, tensor in call.tensors if argument.name not in SELECTORS)
+
+
 def is_overwritten(call: Call, argument: Argument) -> bool:
     """Whether what the argument held before does not matter. A library's op may read its `out=`."""
     return argument.written and call.op.namespace == "aten" and (argument.is_out or call.op.packet in _OVERWRITERS)

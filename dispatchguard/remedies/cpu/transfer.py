@@ -84,7 +84,8 @@ class HostTransfer:
                 hosts[id(tensor)] = _map_coo(self.download, tensor) if tensor.is_sparse else tensor.cpu()
             elif tensor.numel() == 0:
                 nothing = torch.empty(0, dtype=tensor.dtype, device="cpu")
-                hosts[id(tensor)] = nothing.as_strided_(tensor.shape, tensor.stride(), tensor.storage_offset())
+                nothing.as_strided_(tensor.shape, tensor.stride(), tensor.storage_offset())
+                hosts[id(tensor)] = raw_bytes.with_lazy_bits_of(tensor, nothing)
             else:
                 if (key := storage_id(tensor)) not in aliases:
                     aliases[key] = self._alias(tensor) if may_alias else None

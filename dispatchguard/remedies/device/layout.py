@@ -52,6 +52,8 @@ def result_order(call: Call, shape: Sequence[int], dtype: torch.dtype) -> Order 
     channels_last = [0, *range(2, rank), 1]
     if rank < 2 or packet in _ALWAYS_CONTIGUOUS or call.op.name in _ALWAYS_CONTIGUOUS:
         return None
+    if call.op.name in ("aten.abs.out", "aten.angle.out") and call["self"].is_complex():
+        return None  # the CPU computes in a complex temporary, and resizes `out=` apart
     if (asked := call.get("memory_format")) not in (None, torch.preserve_format):
         return None if asked == torch.contiguous_format else channels_last
     if packet in _LIKE_SELF or (packet == "aten.constant_pad_nd" and max(call["pad"], default=0) <= 0):

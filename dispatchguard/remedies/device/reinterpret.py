@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dispatchguard._torch.operators import Argument
 from dispatchguard.policy.ops.call import NUMBERS, Call
-from dispatchguard.policy.ops.roles import SELECTORS
+from dispatchguard.policy.ops.roles import SELECTORS, selects_itself
 from dispatchguard.policy.rules.schema import Entry
 from dispatchguard.remedies.raw_bytes import INTEGERS, bit_pattern
 from dispatchguard.remedies.substitution import run_with_substitutes
@@ -20,7 +20,7 @@ def reinterpret(call: Call, entry: Entry) -> Any:
     if not data or call.get("accumulate") or call.get("reduce") or any(t.is_conj() or t.is_neg() for t in data):
         return NotImplemented
     dtype = data[0].dtype
-    if dtype.itemsize not in INTEGERS or any(tensor.dtype != dtype for tensor in data):
+    if dtype.itemsize not in INTEGERS or any(tensor.dtype != dtype for tensor in data) or selects_itself(call):
         return NotImplemented
 
     values = {}

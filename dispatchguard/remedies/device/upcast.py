@@ -12,7 +12,7 @@ from torch import Tensor
 from dispatchguard._torch.operators import Argument
 from dispatchguard.policy.ops.call import NUMBERS, Call
 from dispatchguard.policy.ops.names import aten, parse_dtype
-from dispatchguard.policy.ops.roles import SELECTORS, TRANSFERS
+from dispatchguard.policy.ops.roles import SELECTORS, TRANSFERS, selects_itself
 from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.policy.rules.schema import Entry
 from dispatchguard.remedies.device.conversion import convert_by_bits
@@ -41,7 +41,7 @@ def upcast(call: Call, entry: Entry) -> Any:
     present = {tensor.dtype for tensor in data} | set(asked.values())
     named = set(map(parse_dtype, getattr(entry, "dtypes", ())))
     narrow = present & _WIDER.keys() & (named or (present & _FLOATS.keys()) or _SMALL_INTEGERS.keys())
-    if not narrow or name in _TIED_TO_DTYPE or _may_refuse_its_dtypes(call):
+    if not narrow or name in _TIED_TO_DTYPE or _may_refuse_its_dtypes(call) or selects_itself(call):
         return NotImplemented
     # In anything but an elementwise op, an int64 result may be an index or a sum, which must not be narrowed.
     if any(_WIDER[dtype] == torch.int64 for dtype in narrow) and "pointwise" not in call.op.tags:
