@@ -95,6 +95,8 @@ def _is_complex(value: Any) -> bool:
 
 def _may_refuse_its_dtypes(call: Call) -> bool:
     """Most kernels raise for operands of two dtypes, which widening could make one."""
+    if (out := call.get("out")) is not None and call.get("dtype") not in (None, getattr(out, "dtype", None)):
+        return True
     data = [(argument, tensor) for argument, tensor in call.tensors if _is_data(argument, tensor)]
     floats = {tensor.dtype for argument, tensor in data if tensor.is_floating_point() and argument.name != "attn_mask"}
     integers = {tensor.dtype for argument, tensor in data if not (tensor.is_floating_point() or argument.is_out)}
