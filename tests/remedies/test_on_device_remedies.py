@@ -102,9 +102,10 @@ def test_a_tensor_that_indexes_itself(protect, device, rule_file, action, dtype)
         assert_like_cpu(compute, device)
 
 
-def test_upcast_does_not_hide_an_out_tensor_of_the_wrong_dtype(remedy, device):
+def test_upcast_does_not_hide_an_out_tensor_of_the_wrong_dtype(protect, device, rule_file):
     x, out = sample(2, 3, device=device), sample(2, device=device)
-    with remedy("upcast", "sum"), pytest.raises(RuntimeError, match="Expected out tensor to have dtype"):
+    rules = [rule_file('ops = ["aten.sum"]', 'action = "upcast"')]
+    with protect(rules=rules), pytest.raises(RuntimeError, match="Expected out tensor to have dtype"):
         torch.sum(x, 1, dtype=BF16, out=out)
 
 
