@@ -58,6 +58,8 @@ ABOVE_KERNELS = AUTOCAST | AUTOGRAD | VERSION_COUNTING
 _TRACER = private("_C._dispatch_key_parse")("Tracer")
 LAZY_BITS = (Key.Conjugate, Key.Negative, Key.ZeroTensor)
 
+INDUCTOR_MODULES = "torch._inductor."  # how the names of its generated modules begin
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 

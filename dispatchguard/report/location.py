@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from dispatchguard._torch.dispatch import is_in_backward
+from dispatchguard._torch.dispatch import INDUCTOR_MODULES, is_in_backward
 from dispatchguard.report.events import MAX_EVENTS, Location
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -87,7 +87,7 @@ def _owner_of(frame: FrameType) -> str:
         return _HIDDEN if isinstance(home, str) and _owner_of_file(home) is not _USER else _USER
     if len(_owners) >= MAX_EVENTS:
         _owners.clear()
-    is_inductors = str(frame.f_globals.get("__name__")).startswith("torch._inductor.")  # from its cache folder
+    is_inductors = str(frame.f_globals.get("__name__")).startswith(INDUCTOR_MODULES)  # from its cache folder
     owner = _owners[path] = _HIDDEN if is_inductors else _owner_of_file(path)
     return owner
 

@@ -50,7 +50,7 @@ def is_checkable(rules: OpRules) -> bool:
 
 
 def is_strided(call: Call) -> bool:
-    return all(t.layout is torch.strided and not (t.is_nested or t.is_quantized) for _, t in call.tensors)
+    return call.is_strided and not any(t.is_nested or t.is_quantized for _, t in call.tensors)
 
 
 def _outputs(call: Call, result: Any) -> list[Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from dispatchguard._torch.operators import Argument
@@ -118,7 +117,7 @@ def _group_count(call: Call) -> int:
 
 def _axes(call: Call) -> dict[Label, Axis]:
     subscripts = subscripts_of(call)
-    if subscripts is None or any(tensor.layout is not torch.strided or tensor.is_nested for _, tensor in call.tensors):
+    if subscripts is None or not call.is_strided or any(tensor.is_nested for _, tensor in call.tensors):
         return {}
     terms, rank, axes = _terms(call, ":"), _leading_rank(call), dict[Label, Axis]()
     outs = []
