@@ -24,7 +24,7 @@ from dispatchguard.policy.policy import Policy, policy_for
 from dispatchguard.policy.target import Target, any_target, backend_named, local_target
 from dispatchguard.report import Report, at_exit
 from dispatchguard.report.recorder import Recorder
-from dispatchguard.settings import Source
+from dispatchguard.settings import Source, Verify
 from dispatchguard.verification.machine_cache import MachineCache, cache_for
 from dispatchguard.verification.verifier import Verifier
 
@@ -114,9 +114,10 @@ def guard(
     rules: Source | Iterable[Source] | None = None,
     ignore: str | Iterable[str] | None = None,
     strict: bool | None = None,
-    verify: bool | None = None,
+    verify: Verify = None,
     allow: str | Iterable[str] | None = None,
     float64: str | None = None,
+    mixed: str | None = None,
 ) -> Guard:
     """Guards a block or a function, on the calling thread.
 
@@ -125,7 +126,7 @@ def guard(
     Each new kind of call is checked against the CPU: `verify=True` makes that strict, and `verify=False` ends it.
     `float64` is "exact", "float32" or "error". An option left out is taken from the environment.
     """
-    return Guard(device, settings.resolve(rules, ignore, strict, verify, allow, float64))
+    return Guard(device, settings.resolve(rules, ignore, strict, verify, allow, float64, mixed))
 
 
 class _Process:
@@ -161,12 +162,13 @@ def enable(
     rules: Source | Iterable[Source] | None = None,
     ignore: str | Iterable[str] | None = None,
     strict: bool | None = None,
-    verify: bool | None = None,
+    verify: Verify = None,
     allow: str | Iterable[str] | None = None,
     float64: str | None = None,
+    mixed: str | None = None,
 ) -> Guard:
     """Guards every thread until `disable()`, with the options of `guard()`. A second call replaces the first."""
-    new = guard(device, rules, ignore, strict, verify, allow, float64)
+    new = guard(device, rules, ignore, strict, verify, allow, float64, mixed)
     process.set(new)
     return new
 

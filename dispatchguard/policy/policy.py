@@ -65,6 +65,7 @@ class Policy:
         self.placeholders = {name for p in packs for name in p.pack.placeholders}
         self.skips_empty_operands = {op_key(name) for p in packs for name in p.pack.skips_empty_operands}
         self.never_retried = [text for p in packs for text in p.pack.never_retried]
+        self._pure_keys = {op_key(name) for p in packs for name in p.pack.pure}
         self.guards_empty = EMPTY.id not in ignore
         self.guards_missing = MISSING.id not in ignore
 
@@ -124,6 +125,10 @@ class Policy:
         for loaded, unloaded in self._unchecked.items():
             if namespace in unloaded:
                 self._unchecked[loaded] = self._check(loaded)
+
+    def is_pure(self, op: Operator) -> bool:
+        """Whether the op may be run twice, and means the same on the CPU: ATen's, and those that a pack lists."""
+        return op.namespace == "aten" or not self._pure_keys.isdisjoint(keys_of(op.qualified_name))
 
     def kernels_for(self, op: Operator) -> Kernels | None:
         packet, overload = keys_of(op.qualified_name)

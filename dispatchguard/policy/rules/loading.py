@@ -25,7 +25,7 @@ SHIPPED = _PACKAGE / "packs" if (_PACKAGE / "packs").is_dir() else _PACKAGE.pare
 
 _LENDER = "mps"  # the pack whose numbers stand in for parameters that a rule leaves out
 _CASELESS_VALUES = {"action", "scope", "depends_on"}
-_LISTS_OF_NAMES = {"ops", "dtypes", "chips", "messages", "skips_empty_operands", "never_retried"}
+_LISTS_OF_NAMES = {"ops", "dtypes", "chips", "messages", "skips_empty_operands", "never_retried", "pure"}
 
 
 class LoadedPack(NamedTuple):

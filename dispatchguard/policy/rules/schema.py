@@ -106,6 +106,7 @@ class Pack(Table):
     placeholders: list[Text] = field(default_factory=list)
     skips_empty_operands: list[Text] = field(default_factory=list)
     never_retried: list[Text] = field(default_factory=list)
+    pure: list[Text] = field(default_factory=list)
     rule: list[Rule] = field(default_factory=list)
     limit: list[Limit] = field(default_factory=list)
     dtype_gap: list[DtypeGap] = field(default_factory=list)
