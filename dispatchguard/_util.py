@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from pathlib import Path
+
+from dispatchguard.errors import GuardError
 
 
 def fork_safe_lock() -> threading.RLock:
@@ -29,6 +32,31 @@ def printable(text: str) -> str:
 
 def first_line(error: BaseException, longest: int = 200) -> str:
     return str(error).strip().partition("\n")[0][:longest]
+
+
+def user_path(text: str | os.PathLike[str], what: str) -> Path:
+    """The absolute path that a user means. It need not exist. If no file could have it, the GuardError names `what`."""
+    given = os.fspath(text)
+    try:
+        path = Path(given).expanduser().absolute()  # absolute, since the program may change directory
+    except (RuntimeError, ValueError):
+        home = Path(given).parts[0]
+        problem = f"no home folder is known for {home!r}" + (
+            f"; did you mean {'~/' + given[1:]!r}?" if home != "~" else ""
+        )
+    except OSError:
+        problem = "the current folder no longer exists"
+    else:
+        try:
+            path.stat()
+            return path
+        except ValueError:
+            problem = "it holds a character that no path can"
+        except OSError as error:
+            if error.errno not in (errno.ELOOP, errno.ENAMETOOLONG):
+                return path
+            problem = os.strerror(error.errno).lower()
+    raise GuardError(f"{what}: cannot use the path {given!r}: {problem}")
 
 
 def write_atomically(path: Path, text: str) -> None:
