@@ -12,7 +12,8 @@ class Backend(NamedTuple):
     torch: str | None = None  # the release that it behaves as, if not the installed one
 
 
-BACKENDS = {"mps": Backend("mps", "MPS"), "cuda": Backend("cuda", "CUDA")}
+# Those that the simulator may replace. For any other device, torch is asked.
+BACKENDS = {"mps": Backend("mps", "MPS")}
 _listeners: list[Callable[[], object]] = []
 
 

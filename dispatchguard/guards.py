@@ -23,7 +23,7 @@ from dispatchguard.intercept.op_cache import OpCaches
 from dispatchguard.policy.policy import Policy, policy_for
 from dispatchguard.policy.target import Target, any_target, backend_named, local_target
 from dispatchguard.report import Report, at_exit
-from dispatchguard.report.recorder import Recorder
+from dispatchguard.report.recorder import Recorder, log
 from dispatchguard.settings import Source, Verify
 from dispatchguard.verification.machine_cache import MachineCache, cache_for
 from dispatchguard.verification.verifier import Verifier
@@ -44,6 +44,11 @@ def _caches_and_verifier(policy: Policy, options: settings.Settings) -> tuple[Op
 def _shared(policy: Policy, cache: MachineCache, float64: str) -> tuple[OpCaches, Verifier]:
     """So that a `guard()` that is made anew for each request starts warm."""
     return OpCaches(policy), Verifier(policy, cache, is_strict=False)
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning("dispatchguard: %s", text)
 
 
 def _save_rules(verifier: Any, target: Target, path: Source) -> None:
@@ -70,6 +75,8 @@ class Guard:
         """None on a machine without the device, where there is nothing to guard."""
         if self._engine is None and (key := (target := local_target(backend_named(self._device))).dispatch_key):
             policy, options = self._policy(target), self._options
+            if policy.caveat:
+                _warn_once(policy.caveat)
             caches, verifier = _caches_and_verifier(policy, options)
             if caches.has_seen_device:
                 self._recorder.note_device_use()
@@ -143,8 +150,8 @@ class _Process:
         with self._lock:
             waits = new is not None and device_is_unused and torch.backends.mps.is_built()
             engine = new.engine() if new and not waits else None
-            for key in {each.dispatch_key for each in BACKENDS.values()} | {table.key for table in all_tables()}:
-                table_for(key).set_engine(engine if engine and engine.policy.target.dispatch_key == key else None)
+            for table in all_tables():
+                table.set_engine(engine if engine and engine.policy.target.dispatch_key == table.key else None)
             if waits:
                 table_for(BACKENDS["mps"].dispatch_key).await_first_use(partial(self.set, new))
             if (is_active := waits or engine is not None) != self._is_active:

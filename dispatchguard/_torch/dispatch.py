@@ -35,6 +35,7 @@ is_multithreading_enabled = private("_C._is_multithreading_enabled")
 set_multithreading_enabled = private("_C._set_multithreading_enabled")
 _infrastructure_mode = private("_C._get_dispatch_mode")
 _FAKE = private("_C._TorchDispatchModeKey.FAKE")
+dispatch_key_for_device = private("_C._dispatch_key_for_device")
 _frames = private("_C._dynamo.eval_frame")
 
 Key = private("_C.DispatchKey")
@@ -49,7 +50,7 @@ def key_set(*names: str) -> Any:
 
 
 NO_KEYS = key_set()
-_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastMPS", "AutocastPrivateUse1")
+_AUTOCAST_KEYS = [name for name in dir(Key) if name.startswith("Autocast")]
 AUTOCAST = key_set(*_AUTOCAST_KEYS)
 AUTOGRAD = key_set("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")
 VERSION_COUNTING = key_set("ADInplaceOrView")

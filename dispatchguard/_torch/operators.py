@@ -119,6 +119,14 @@ class Operator:
         """Whether torchgen builds every form of the op from one shape function and one `out=` kernel."""
         return self.has_kernel(STRUCTURED) and "RegisterMeta" in _dump(self.qualified_name)
 
+    @cached_property
+    def out_form(self) -> Operator | None:
+        """The `out=` overload that computes the same as this functional or in-place one."""
+        name = self.packet.rpartition(".")[2].removesuffix("_")
+        packet = getattr(getattr(torch.ops, self.namespace), name, None)
+        forms = (each for each in (overloads_of(packet) if packet else ()) if each.written and each.written[0].is_out)
+        return next((each for each in forms if each is not self and each.inputs() == self.inputs()), None)
+
     def composite_kernel(self, implicit: bool) -> Callable[..., Any]:
         """The kernel that calls other ops, whatever the backend has of its own."""
         key = IMPLICIT if implicit else EXPLICIT if self.has_kernel(EXPLICIT) else STRUCTURED

@@ -12,7 +12,7 @@ from dispatchguard.cli.cache import describe_cache
 from dispatchguard.cli.options import add_device_option, add_rule_options, device_or_simulator, policy_from
 
 _VARIABLES = (
-    *(f"DISPATCHGUARD_{name}" for name in "RULES IGNORE ALLOW VERIFY FLOAT64 CACHE REPORT SIMULATE".split()),
+    *(f"DISPATCHGUARD_{name}" for name in "RULES IGNORE ALLOW VERIFY FLOAT64 MIXED CACHE REPORT SIMULATE".split()),
     "PYTORCH_ENABLE_MPS_FALLBACK",
 )
 
@@ -40,7 +40,9 @@ def main(arguments: argparse.Namespace) -> int:
     target = device_or_simulator(arguments.device)
     policy = policy_from(arguments, target)
     print(f"dispatchguard {metadata.version('dispatchguard')}\ntarget: {target.describe()}")
-    print(f"packs: {', '.join(loaded.origin for loaded in policy.packs)}; {len(policy.rules)} rules apply\n")
+    if policy.caveat:
+        print(policy.caveat)
+    print(f"packs: {', '.join(loaded.origin for loaded in policy.packs) or 'none'}; {len(policy.rules)} rules apply\n")
     print(table_text(("trigger", "state"), _triggers()), end="\n\n")
     if target.dispatch_key is None:
         print(f"There is no {target.name} device here, so the guard does nothing.")

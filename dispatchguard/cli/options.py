@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import sys
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dispatchguard import settings
+from dispatchguard._util import first_line
 from dispatchguard.errors import GuardError
 
 if TYPE_CHECKING:
@@ -20,7 +22,18 @@ def add_rule_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="mps", help="mps (the default) or cuda")
+    parser.add_argument("--device", default="mps", help="mps (the default), or another accelerator, such as cuda")
+    parser.add_argument(
+        "--import", dest="imported", type=_import, metavar="MODULE", help="the package that adds that device to torch"
+    )
+
+
+def _import(name: str) -> str:
+    try:
+        import_module(name)
+    except (ImportError, TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot import {name!r}: {first_line(error)}") from None
+    return name
 
 
 def add_target_options(parser: argparse.ArgumentParser, title: str = "another Mac than this machine") -> None:

@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from dispatchguard.policy.policy import EMPTY, MISSING
-    from dispatchguard.policy.rules.schema import Limit, Refusal
+    from dispatchguard.policy.rules.schema import Limit, Refusal, Trust
     from dispatchguard.policy.target import backend_named, local_target
     from dispatchguard.report.tables import table_text
 
@@ -30,11 +30,12 @@ def main(arguments: argparse.Namespace) -> int:
 
     rows = []
     for origin, entry, action in listed:
-        state = "ignored" if entry.id.lower() in policy.ignore else "" if target.is_covered_by(entry) else "not here"
+        holds = entry in policy.trusts if isinstance(entry, Trust) else target.is_covered_by(entry)
+        state = "ignored" if entry.id.lower() in policy.ignore else "" if holds else "not here"
         if arguments.all or not state:
             subjects = [name.removeprefix("aten.") for name in getattr(entry, "ops", getattr(entry, "dtypes", []))]
             shown = ", ".join(subjects[:3]) + (f" and {len(subjects) - 3} more" if len(subjects) > 3 else "")
             rows.append((f"{entry.id} ({state})" if state else entry.id, origin, action, shown, entry.reason))
-    print(target.describe())
+    print(*filter(None, [target.describe(), policy.caveat]), sep="\n")
     print(table_text(("id", "pack", "action", "applies to", "reason"), rows))
     return 0

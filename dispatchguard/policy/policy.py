@@ -14,10 +14,10 @@ from dispatchguard.policy.ops.names import EVERY_OP, Catalogue, did_you_mean, ke
 from dispatchguard.policy.ops.roles import Role, role_of
 from dispatchguard.policy.ops.shapes import ShapeFunction, shape_function
 from dispatchguard.policy.rules.conditions import compile_rule
-from dispatchguard.policy.rules.loading import LoadedPack, load
+from dispatchguard.policy.rules.loading import LoadedPack, load, shipped_names
 from dispatchguard.policy.rules.predicates import Predicate
 from dispatchguard.policy.rules.schema import DtypeGap, Entry, Kernels, Refusal, Rule
-from dispatchguard.policy.target import Target
+from dispatchguard.policy.target import NEWEST_TORCH, Target
 from dispatchguard.settings import Source
 
 EMPTY = Entry(id="empty", reason="An operand or the result has no elements, and Metal can abort on an empty job.")
@@ -53,7 +53,9 @@ class Policy:
         self.rules = self._active(rule for p in packs for rule in p.pack.rule if rule.scope != out_of_scope)
         self.limits = self._active(limit for p in packs for limit in p.pack.limit)
         self.refusals = self._active(refusal for p in packs for refusal in p.pack.refusal)
-        self.trusts = self._active(trust for p in packs for trust in p.pack.trust)
+        offered = [(trust, p.shipped) for p in packs for trust in self._active(p.pack.trust)]
+        self.trusts = [trust for trust, is_shipped in offered if target.has_earned(trust, is_shipped)]
+        self.caveat = _why_less_trusted(target) if len(self.trusts) < len(offered) else None
         self.gaps: dict[torch.dtype, DtypeGap] = {}
         for gap in self._active(gap for p in packs for gap in p.pack.dtype_gap):
             for name in gap.dtypes:
@@ -81,7 +83,8 @@ class Policy:
         return [entry for entry in entries if entry.id.lower() not in self.ignore and self.target.is_covered_by(entry)]
 
     def _ids(self) -> set[str]:
-        return {entry.id.lower() for loaded in self.packs for entry in (*BUILT_IN, *loaded.pack.entries())}
+        entries = (entry for loaded in self.packs for entry in loaded.pack.entries())
+        return {entry.id.lower() for entry in (*BUILT_IN, *entries)}
 
     def _check_ignored_ids(self) -> None:
         for unknown in sorted(self.ignore - self._ids()):
@@ -138,9 +141,19 @@ class Policy:
         return next((refusal for refusal in self.refusals if any(text in message for text in refusal.messages)), None)
 
 
+def _why_less_trusted(target: Target) -> str:
+    if target.has_unknown_torch:
+        return (
+            f"torch {target.torch} is newer than {NEWEST_TORCH}, the last release that dispatchguard knows, so no op "
+            "is trusted and guarding costs more. Upgrade dispatchguard."
+        )
+    return f"torch {target.torch} may predate its release's new kernels, so those are not trusted."
+
+
 def policy_for(target: Target, rules: Iterable[Source] = (), ignore: Iterable[str] = ()) -> Policy:
-    """The target's own pack, with `rules` tried before it."""
-    packs = tuple(dict.fromkeys(load(source) for source in (*rules, target.name)))
+    """The target's own pack, if it has one, with `rules` tried before it."""
+    own = [target.name] if target.name in shipped_names() else []
+    packs = tuple(dict.fromkeys(load(source) for source in (*rules, *own)))
     return _cached_policy(target, packs, frozenset(name.strip().lower() for name in ignore))
 
 

@@ -53,7 +53,17 @@ def test_convolution():
     out = F.conv2d(x, weight, bias, padding=(1, 2), stride=(2, 1), dilation=(1, 2), groups=2)
     assert_close(twin("_mps_convolution", x, weight, bias, *geometry), out)
     expected = torch.autograd.grad(out, (x, weight, bias), out)
-    assert_close(twin("mps_convolution_backward", x, out, weight, *geometry, [True] * 3), expected)
+    assert_close(twin("mps_convolution_backward", x, out, weight, *geometry, [True] * 3), (*expected[:2], None))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_convolution_of_an_extensions_device(transposed):
+    x, weight, bias = leaves((2, 4, 6, 6), (4, 4, 3, 3), (4,))
+    geometry = [2, 1], [1, 0], [1, 1], transposed, [0, 0], 1
+    out = torch.convolution(x, weight, bias, *geometry)
+    assert_close(twin("convolution_overrideable", x, weight, bias, *geometry), out)
+    expected = torch.autograd.grad(out, (x, weight, bias), out)
+    assert_close(twin("convolution_backward_overrideable", out, x, weight, *geometry, [True] * 3), expected)
 
 
 def test_transposed_convolution():

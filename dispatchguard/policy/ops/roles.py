@@ -96,7 +96,9 @@ def role_of(op: Operator, dispatch_key: str | None) -> Role:
         return Role.KERNEL
     if op.has_kernel(EXPLICIT):
         return Role.COMPOSITE_EXPLICIT
-    # A structured op's composite kernel only allocates and calls its out= form, which is as missing as it is.
+    # A structured op's composite kernel only allocates and calls its out= form, which is all that a backend need have.
+    if op.is_structured and dispatch_key and op.out_form and op.out_form.has_kernel(dispatch_key):
+        return Role.KERNEL
     if op.has_kernel("CPU") and (op.is_structured or not op.has_kernel(STRUCTURED)):
         return Role.MISSING
     if op.has_kernel(STRUCTURED):

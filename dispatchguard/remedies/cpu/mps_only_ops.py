@@ -1,4 +1,4 @@
-"""CPU versions of the ops that exist for MPS alone."""
+"""CPU versions of the ops that exist for MPS alone, or for the devices that extensions add."""
 
 from __future__ import annotations
 
@@ -80,17 +80,24 @@ def _efficient_attention_backward(call: Call) -> tuple[Tensor | None, ...]:
 
 def _geometry(call: Call) -> tuple[Any, ...]:
     extra = call.get("output_padding")
-    return call["stride"], call["padding"], call["dilation"], extra is not None, extra or [0], call["groups"]
+    transposed = call["transposed"] if "transposed" in call.op.arguments else extra is not None
+    return call["stride"], call["padding"], call["dilation"], transposed, extra or [0], call["groups"]
 
 
 def _convolution(call: Call) -> Tensor:
-    return aten.convolution(call["self"], call["weight"], call.get("bias"), *_geometry(call))
+    return aten.convolution(call.operands[0], call["weight"], call.get("bias"), *_geometry(call))
 
 
-def _convolution_backward(call: Call) -> tuple[Tensor, ...]:
-    grad, wanted = call["grad_output"], call["output_mask"]
-    tensors = grad, call["self"], call["weight"]
-    return aten.convolution_backward(*tensors, [grad.shape[1]], *_geometry(call), [*wanted, False][:3])[: len(wanted)]
+def _convolution_backward(call: Call) -> tuple[Tensor | None, ...]:
+    """Metal's op leaves the bias gradient undefined whatever the mask says: its caller sums that."""
+    wanted, tensors = call["output_mask"], (call["grad_output"], call["self"], call["weight"])
+    grads = aten.convolution_backward(*tensors, None, *_geometry(call), [*wanted[:2], False])
+    return (*grads[:2], None)[: len(wanted)]
+
+
+def _overrideable_convolution_backward(call: Call) -> tuple[Tensor, ...]:
+    tensors = call["grad_output"], call["input"], call["weight"]
+    return aten.convolution_backward(*tensors, [tensors[0].shape[1]], *_geometry(call), call["output_mask"])
 
 
 def _run_lstm(call: Call, tensors: list[Tensor], seed: Seed) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,6 +135,8 @@ MPS_ONLY_CPU_KERNELS: dict[str, Callable[[Call], Any]] = {
     "aten._mps_convolution_transpose": _convolution,
     "aten.mps_convolution_backward": _convolution_backward,
     "aten.mps_convolution_transpose_backward": _convolution_backward,
+    "aten.convolution_overrideable": _convolution,
+    "aten.convolution_backward_overrideable": _overrideable_convolution_backward,
     "aten._lstm_mps": _lstm,
     "aten.lstm_mps_backward": _lstm_backward,
 }
