@@ -64,6 +64,7 @@ def _compile(target: Path) -> None:
     if reason := obstacle():
         raise SystemExit(reason)  # `import torch` would bury any other exception
     torch = _home_of("torch")
+    torch = torch if (torch / "include/ATen/ATen.h").exists() else Path(sys.prefix)  # where conda keeps libtorch
     subprocess.run(
         [_compiler(), "-std=c++20", "-O1", "-w", "-shared", "-fPIC", _SOURCE, f"-I{torch}/include",
          f"-L{torch}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{torch}/lib", "-o", target],

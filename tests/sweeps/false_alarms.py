@@ -1,175 +1,169 @@
-"""What the default checks say and cost on a healthy GPU, whose kernels really differ from the CPU's.
+"""What the checks say and cost on a healthy GPU, whose kernels really differ from the CPU's.
 
-`opinfo` lists each alarm on OpInfo's samples. `models` runs ten architectures, each task in two new processes that
-share a cache. `--device mps --tiny` tries the script itself on the stand-in.
+`alarms` runs OpInfo's samples and twenty architectures, eager and compiled. `cost` measures each model's first two
+steps, a second process on the same cache, and decoding with ever new lengths. Both stop after `--seconds`, and keep
+what they have. `--device mps --size tiny --backend aot_eager` tries the script itself on the stand-in.
 """
 
 import argparse
-import gc
-import itertools
-import logging
-import multiprocessing
+import json
 import os
 import sys
 import tempfile
 import time
-import warnings
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections import Counter, defaultdict, deque
+from functools import partial
+from pathlib import Path
 
 import harness
+import jobs
+from jobs import Job
 
-_FIRST_RUN_STEPS = 2  # an optimizer's second step runs other ops than its first
-
-
-def opinfo(given):
-    from opinfo_sweep import Setting, sweep
-
-    from dispatchguard.probe.workers import VARIANTS, Workers
-
-    setting = Setting(given.interceptor, backward=True, variants=VARIANTS * given.variants, calls=1, most=given.most)
-    tallies = sweep(Workers(given.device, processes=given.workers), setting, given.dtypes, given.ops)
-    for subject, tally in tallies.items():
-        for alarm in tally.alarms:
-            print(f"ALARM {subject.entry} {subject.dtype}: {alarm}")
-    count = sum(tally.right.total() + len(tally.failures) for tally in tallies.values())
-    alarms = sum(len(tally.alarms) for tally in tallies.values())
-    print(f"{alarms} alarms in {count} samples of {len(tallies)} entries and dtypes")
-    return bool(alarms)
+_PARTS = {"alarms": ("opinfo", "eager", "compiled"), "cost": ("steps", "decoding")}
+_MODEL_MODULES = "transformers.modeling_utils", "transformers.generation.utils", "torchvision", "timm"
+_MB = 1e6
 
 
-class _Checks(logging.Handler):
-    """Keeps the line that each check logs."""
+def _alarm_jobs(given):
+    """The parts take turns, so that each has results at the deadline. Compiling takes longest, so it starts soonest."""
+    import measurements
 
-    def __init__(self):
-        super().__init__()
-        self.lines = []
-        logger = logging.getLogger("dispatchguard")
-        logger.setLevel(logging.DEBUG)
-        logger.handlers, logger.propagate = [self], False
-
-    def emit(self, record):
-        if (line := record.getMessage()).startswith("dispatchguard: checking"):
-            self.lines.append(line)
-
-    def taken(self):
-        lines, self.lines = self.lines, []
-        return lines
+    shares = min(given.workers * 3 // 2, len(given.ops) or sys.maxsize)
+    tasks, placed = given.tasks or tuple(measurements.steps.TASKS), []
+    for at in range(shares):
+        placed.append((at / shares, Job(f"opinfo {at}", partial(measurements.opinfo, given, at, shares))))
+    for at, name in enumerate(given.models):
+        run, place = partial(measurements.model, given, name), at / len(given.models)
+        placed.append((place, Job(f"eager {name}", partial(run, tasks, None))))
+        placed.append((place / 3, Job(f"compiled {name}", partial(run, [tasks[at % len(tasks)]], given.backend))))
+    return [job for _, job in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _timed(step, device):
-    """The seconds and the peak bytes of a first run. The stand-in keeps no peak."""
-    import torch
+def _cost_jobs(given):
+    import measurements
 
-    wait = torch.get_device_module(device).synchronize
-    gc.collect()  # or the last run's optimizer might count towards this one's peak
-    wait()
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    started = time.perf_counter()
-    for _ in range(_FIRST_RUN_STEPS):
-        step()
-    wait()
-    return time.perf_counter() - started, torch.cuda.max_memory_allocated() if device == "cuda" else float("nan")
+    found = [Job(f"decoding {on=}", partial(measurements.decoding, given, on)) for on in (True, False)]
+    pairs = [(name, task) for task in given.tasks or ["train"] for name in given.models]
+    return found + [Job(f"steps {' '.join(pair)}", partial(measurements.first_run, given, *pair)) for pair in pairs]
 
 
-def _traffic(step, device):
-    """A step's waits, and what it copies to or from the host: a count on CUDA, and bytes on the stand-in."""
-    import torch
+def _follower(job, record, last):
+    """A second run follows a first, and OpInfo goes on after the entry that has ended a process."""
+    import measurements
 
-    if device != "cuda":
-        import standin_mps
-
-        waits, copied = standin_mps.waits(), standin_mps.copied_bytes()
-        step()
-        return standin_mps.waits() - waits, standin_mps.copied_bytes() - copied
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-    if not (names := [event.name for event in profile.events()]):
-        return float("nan"), float("nan")  # this machine does not let the profiler see the GPU
-    return sum("Synchronize" in name for name in names), sum("HtoD" in name or "DtoH" in name for name in names)
+    if job.run.func is measurements.first_run and record.get("end") == "done":
+        return [Job(job.name.replace("steps", "again"), partial(measurements.second_run, *job.run.args))]
+    if job.run.func is measurements.opinfo and record.get("end") == "failed" and last:
+        return [job._replace(run=partial(job.run, start=last["next"]))]
+    return []
 
 
-def _measure(name, task, given, cache, is_second):
-    os.environ["DISPATCHGUARD_CACHE"] = cache
-    warnings.simplefilter("ignore")
-    import architectures
-
-    checks, device, facts = _Checks(), given.device, {}
-    with harness.guarded(given.interceptor, device, verify=False):
-        start = architectures.stepper(name, task, device, given.tiny)
-        if not is_second:
-            start()()  # the device loads its libraries, which takes seconds that vary
-    if not is_second:
-        with harness.guarded(given.interceptor, device, verify=False):
-            facts["unchecked"] = (*_timed(step := start(), device), *_traffic(step, device))
-        del step
-    with harness.guarded(given.interceptor, device) as guard:
-        first = _timed(step := start(), device)
-        facts["checks"] = checks.taken()
-        if not is_second:
-            step(), checks.taken()  # a result of zeros proves little, so its signature is checked three times
-            facts["checked"] = (*first, *_traffic(step, device))
-            facts["warm checks"] = checks.taken()
-    return facts | {"alarms": harness.alarms_in(guard.report)}
+def _collect(given, deadline):
+    preload = () if given.parts == ("opinfo",) else _MODEL_MODULES
+    context = jobs.context_for(given.device, preload)
+    planned = _alarm_jobs(given) if given.mode == "alarms" else _cost_jobs(given)
+    queue, last = deque(job for job in planned if job.name.split()[0] in given.parts), {}
+    for job, record in jobs.results(queue, context, given.workers, deadline):
+        if "next" in record:
+            last[job.name] = record
+            continue
+        at_entry = last.pop(job.name, {}) if "end" in record else {}
+        queue.extendleft(_follower(job, record, at_entry))
+        yield {"part": job.name.split()[0], "job": job.name, "subject": at_entry.get("subject", ""), **record}
 
 
-def _row(name, task, given):
-    """The text for one task, and whether it has an alarm or has failed."""
-
-    def in_new_process(*arguments):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if given.spawn else "forkserver")) as process:
-            return process.submit(_measure, name, task, given, *arguments).result()
-
-    try:
-        with tempfile.TemporaryDirectory() as cache:
-            first, second = in_new_process(cache, False), in_new_process(cache, True)
-    except Exception as error:
-        return f"| {name} | {task} | FAILED: {error!r}\n{str(error.__cause__)[-1500:]}", True
-    (seconds, peak, waits, copies), base = first["checked"], first["unchecked"]
-    alarms, warm, again = first["alarms"] + second["alarms"], first["warm checks"], second["checks"]
-    cells = name, task, len(alarms), len(first["checks"]), f"{seconds - base[0]:.2f}", f"{peak / base[1]:.3f}"
-    cells += waits - base[2], copies - base[3], len(warm), len(again)
-    notes = [f"ALARM {alarm}" for alarm in alarms]
-    notes += [f"warm: {line}" for line in warm[:3]] + [f"again: {line}" for line in again[:3]]
-    return "\n    ".join([f"| {' | '.join(map(str, cells))} |", *notes]), bool(alarms)
+def _print_alarm_totals(done):
+    for part in filter(done.get, _PARTS["alarms"]):
+        keys = ("samples",) if part == "opinfo" else ("graphs", "overflows") if part == "compiled" else ("overflows",)
+        totals = [f"{sum(record.get(key, 0) for record in done[part])} {key}" for key in (*keys, "checks")]
+        print(f"{part}: {len(done[part])} runs, {', '.join(totals)}")
 
 
-def models(given):
-    from architectures import ARCHITECTURES, TASKS
+def _print_costs(done):
+    again = {record["subject"]: record["checks"] for record in done["again"]}
+    print("| model | checks | seconds added | peak memory ratio | host MB added | checks in a second process |")
+    print("|---" * 6 + "|")
+    for record in done["steps"]:
+        base, subject = record["unguarded"], record["subject"]
+        cells = f"{record['seconds'] - base['seconds']:.2f}", f"{record['peak'] / base['peak']:.3f}"
+        host = (record["host_peak"] - base["host_peak"]) / _MB
+        print(f"| {subject} | {record['checks']} | {' | '.join(cells)} | {host:.0f} | {again.get(subject, '?')} |")
+    for record in sorted(done["decoding"], key=lambda record: record["subject"]):
+        spent = record.get("check_seconds", 0.0)
+        print(
+            f"decoding {record['subject']}, {record['seconds']:.0f} s: {record['tokens']} tokens, "
+            f"{record.get('checks', 0)} checks in {spent:.2f} s ({spent / record['seconds']:.1%}), "
+            f"device {record['device'] / _MB:.0f} MB, host {record['host'] / _MB:.0f} MB"
+        )
 
-    if unknown := {*given.models} - {*ARCHITECTURES} or {*given.tasks} - {*TASKS}:
-        raise SystemExit(f"unknown: {', '.join(unknown)}; there are {', '.join([*ARCHITECTURES, *TASKS])}")
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that an import does not start CUDA ahead of the fork
-    multiprocessing.set_forkserver_preload(["torch", "transformers.modeling_utils", "transformers.generation.utils"])
-    print("Seconds, memory, waits and copies are beyond those with verify=False.\n")
-    print("| model | task | alarms | checks | seconds added | peak memory ratio | warm waits | warm copies ", end="")
-    print("| warm checks | checks in a second process |\n" + "|---" * 10 + "|", flush=True)
-    pairs, is_bad = itertools.product(given.models or ARCHITECTURES, given.tasks or TASKS), False
-    with ThreadPoolExecutor(given.workers) as threads:
-        for text, has_alarm in threads.map(lambda pair: _row(*pair, given), pairs):
-            print(text, flush=True)
-            is_bad |= has_alarm
-    return is_bad
+
+def _summarize(mode, records):
+    """Returns whether anything is amiss. What matters most is printed last."""
+    done, alarms = defaultdict(list), defaultdict(dict)
+    for record in records:
+        if "end" not in record and "error" not in record:
+            done[record["part"]].append(record)
+        for alarm in record.get("alarms", ()):
+            alarms[alarm["op"]].setdefault(f"{record['part']} {record['subject']}", alarm)
+    events = Counter((each["rule"], each["action"]) for record in records for each in record.get("events", ()))
+    print("other events:", ", ".join(f"{rule} {action} {count}" for (rule, action), count in events.most_common()))
+    for record in (failed := [record for record in records if "error" in record]):
+        print(f"FAILED {record['job']}: {record['subject']}: {record['error'].strip().splitlines()[-1][:200]}")
+    for op, found in alarms.items():
+        for where, alarm in list(found.items())[:3]:
+            operands = alarm.get("details", {}).get("operands", "")
+            print(f"ALARM {op} ({alarm['action']}) in {where}: {alarm['reason'][:250]} {operands[:250]}")
+    if unfinished := [record["job"] for record in records if record.get("end") in ("out of time", "not started")]:
+        print("UNFINISHED:", ", ".join(unfinished))
+    _print_alarm_totals(done) if mode == "alarms" else _print_costs(done)
+    print(f"{sum(map(len, alarms.values()))} alarms, {len(failed)} failures, {len(unfinished)} jobs unfinished")
+    return bool(alarms or failed or unfinished)
+
+
+def _options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mode", choices=_PARTS)
+    parser.add_argument("--parts", type=harness.listed, help=f"some of {_PARTS}")
+    parser.add_argument("--out", type=Path, help="a folder for MODE.jsonl, which has every record")
+    parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--workers", type=int, help="one for each core; for `cost`, one for every four")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--interceptor", choices=harness.INTERCEPTORS, default="hooks")
+    parser.add_argument("--verify", choices=["all"], help="the guard's option")
+    parser.add_argument("--dtypes", type=harness.listed, default=("float32", "float16", "bfloat16"))
+    parser.add_argument("--ops", type=harness.listed, default=(), help="OpInfo entries: a,b")
+    parser.add_argument("--most", type=int, default=20, help="samples of each entry")
+    parser.add_argument("--variants", action="store_true", help="add empty, in-place and non-contiguous samples")
+    parser.add_argument("--models", type=harness.listed, default=())
+    parser.add_argument("--tasks", type=harness.listed, default=(), help="compiled, each model has one, in turn")
+    parser.add_argument("--size", choices=["full", "shallow", "tiny"], help="full if eager, shallow if compiled")
+    parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--decode-seconds", type=float, default=60)
+    parser.add_argument("--plant", type=harness.listed, default=(), help="break these kernels of the stand-in")
+    given = parser.parse_args()
+    given.parts = given.parts or _PARTS[given.mode]
+    given.workers = given.workers or max(1, len(os.sched_getaffinity(0)) // (4 if given.mode == "cost" else 1))
+    if given.device == "mps":
+        harness.use_standin()
+    from steps import ARCHITECTURES, TASKS
+
+    for named, known in (given.parts, _PARTS[given.mode]), (given.models, ARCHITECTURES), (given.tasks, TASKS):
+        if unknown := {*named} - {*known}:
+            parser.error(f"unknown: {', '.join(unknown)}; there are {', '.join(known)}")
+    given.models = given.models or tuple(ARCHITECTURES)
+    return given
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["opinfo", "models"])
-    parser.add_argument("--device", choices=["cuda", "mps"], default="cuda")
-    parser.add_argument("--interceptor", choices=harness.INTERCEPTORS, default="hooks")
-    parser.add_argument("--workers", type=int, default=1, help="more than one disturbs the models' seconds")
-    parser.add_argument("--dtypes", type=harness.listed, default=("float32", "float16", "bfloat16"))
-    parser.add_argument("--ops", type=harness.listed, default=(), help="OpInfo entries: a,b")
-    parser.add_argument("--most", type=int, help="samples of each entry")
-    parser.add_argument("--variants", action="store_true", help="add empty, in-place and non-contiguous samples")
-    parser.add_argument("--models", type=harness.listed, default=())
-    parser.add_argument("--tasks", type=harness.listed, default=())
-    parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--spawn", action="store_true", help="import everything anew in each process")
-    given = parser.parse_args()
-    if given.device == "mps":
-        harness.use_standin()
-    return opinfo(given) if given.part == "opinfo" else models(given)
+    started, given, records = time.monotonic(), _options(), []
+    os.environ.update(HF_HUB_OFFLINE="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as given.scratch:
+        (folder := given.out or Path(given.scratch)).mkdir(parents=True, exist_ok=True)
+        with open(folder / f"{given.mode}.jsonl", "a", encoding="utf-8") as file:
+            for record in _collect(given, started + given.seconds):
+                records.append(record | {"at": round(time.monotonic() - started, 1)})
+                print(json.dumps(records[-1], default=str), file=file, flush=True)
+    return _summarize(given.mode, records)
 
 
 if __name__ == "__main__":
