@@ -1,4 +1,5 @@
 import os
+import uuid
 from contextlib import contextmanager
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import settings
 import dispatchguard
 from dispatchguard import simulator
 
-os.environ["DISPATCHGUARD_CACHE"] = "off"  # never the user's; a test of the cache names a folder of its own
+os.environ["DISPATCHGUARD_CACHE"] = "off"  # never the user's, even outside a test
 if not (torch.backends.mps.is_available() or torch.cuda.is_available()):  # the simulator would take CUDA's place
     os.environ["DISPATCHGUARD_SIMULATE"] = "worst-case"
 
@@ -16,6 +17,14 @@ pytest_plugins = ["pytester"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """The cache is on, as users have it, in a folder that no other test shares."""
+    folder = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
+    monkeypatch.setenv("DISPATCHGUARD_CACHE", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ def counts(guard, action=None):
 
 def run(*command, cwd=None, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("DISPATCHGUARD")}
-    environment["DISPATCHGUARD_CACHE"] = "off"
+    environment["DISPATCHGUARD_CACHE"] = os.environ.get("DISPATCHGUARD_CACHE", "off")
     if "STANDIN_MPS" not in variables:  # a test that names it chooses the child's device itself
         environment["DISPATCHGUARD_SIMULATE"] = os.environ.get("DISPATCHGUARD_SIMULATE", "")
     environment |= {name: str(value) for name, value in variables.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from dispatchguard.policy.target import Target
 
 
+_OUR_FILES = {"running", "faults.jsonl", "passes.jsonl", "findings.jsonl"}  # the last from release 0.2
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save", metavar="FILE", help="write the faults as a rule file, with a reproduction of each")
     parser.add_argument("--clear", action="store_true", help="forget everything, for every torch release and device")
@@ -23,40 +27,45 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def describe_cache(target: Target) -> Iterator[str]:
     from dispatchguard.report.tables import table_text
-    from dispatchguard.verification.machine_cache import MachineCache, folder_for
+    from dispatchguard.verification.findings import Findings, folder_for
 
     if (folder := folder_for(target)) is None:
         yield "cache: off, so each run checks afresh"
         return
-    findings = list(MachineCache(folder).findings.values())
-    faults = [each for each in findings if each.is_fault]
-    healthy = sum(each.kind == "healthy" for each in findings)
+    findings = Findings(folder)
+    faults = list(findings.faults.values())
+    classes = [each for key, each in findings.passes.items() if key == each.key and key not in findings.faults]
+    uncompared = Counter((each.op, each.reason) for each in classes if each.reason)
+    healthy = sum(each.kind == "healthy" for each in classes)
     yield printable(f"cache: {folder}")
-    yield f"signatures: {healthy} healthy, {len(faults)} faulty, {len(findings) - healthy - len(faults)} not comparable"
+    yield f"kinds of call: {healthy} healthy, {len(faults)} faulty, {uncompared.total()} not compared"
     if faults:
         rows = ((f.op.replace("::", "."), f.kind, f.action, f.example or "", f.location) for f in faults)
         yield table_text(("op", "fault", "remedy", "call", "first met at"), rows)
+    if uncompared:
+        reasons = ((op.replace("::", "."), count, reason) for (op, reason), count in sorted(uncompared.items()))
+        yield table_text(("not compared", "kinds", "because"), reasons)
 
 
 def _save(target: Target, path: str) -> None:
-    from dispatchguard.verification.machine_cache import MachineCache, folder_for
+    from dispatchguard.verification.findings import Findings, folder_for
     from dispatchguard.verification.observations import Observation
     from dispatchguard.verification.rule_writer import RuleFile
 
-    findings = MachineCache(folder_for(target)).findings.values()
-    seen = [
-        Observation(each.features, each.kind, "", each.example) for each in findings if each.features and each.example
-    ]
-    rules = RuleFile(path).write(seen, target, "verify")
+    findings = Findings(folder_for(target))
+    known = (*findings.passes.values(), *findings.faults.values())
+    seen = {id(f): Observation(f.features, f.kind, "", f.example) for f in known if f.features and f.example}
+    rules = RuleFile(path).write(seen.values(), target, "verify")
     print(printable(f"Wrote {len(rules)} rule{'s' * (len(rules) != 1)} to {path}."))
 
 
 def _clear() -> None:
-    from dispatchguard.verification.machine_cache import root_folder
+    from dispatchguard.verification.findings import root_folder
 
     root = root_folder()
     # Only our own folders, since DISPATCHGUARD_CACHE may name one that holds other things.
-    folders = [path for name in ("mps", "cuda") for path in root.glob(f"{name}-{'[0-9a-f]' * 16}")] if root else []
+    named = root.glob(f"*-{'[0-9a-f]' * 16}") if root else ()
+    folders = [path for path in named if path.is_dir() and {each.name for each in path.glob("[!.]*")} <= _OUR_FILES]
     try:
         for folder in folders:
             shutil.rmtree(folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -10,21 +11,22 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dispatchguard._torch.dispatch import NoTorchFunction, tracing_state, untraced
+from dispatchguard._torch.dispatch import NoTorchFunction, untraced
 from dispatchguard._torch.operators import EXPLICIT
 from dispatchguard._torch.tensors import version_of
 from dispatchguard.errors import GuardError
 from dispatchguard.intercept import refusals
+from dispatchguard.intercept.checker import NOT_RUN, Checker, Need
 from dispatchguard.intercept.messages import error_for
-from dispatchguard.intercept.op_cache import OpCaches, key_of
-from dispatchguard.intercept.state import thread
+from dispatchguard.intercept.op_cache import Clearance, OpCaches, key_of
+from dispatchguard.intercept.state import CHECK, FALLBACK, REMEDY, thread
 from dispatchguard.policy.decide import Verdict, decide, involves_device, is_resident
 from dispatchguard.policy.fast_path import holds_for_signature
 from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.names import keys_of, op_key, plain
 from dispatchguard.policy.ops.roles import Role
-from dispatchguard.policy.ops.signatures import EXACT, SIGNATURE, Grain
-from dispatchguard.policy.policy import Policy
+from dispatchguard.policy.ops.signatures import SHAPE
+from dispatchguard.policy.policy import MISMATCH, Policy
 from dispatchguard.policy.rules.schema import DtypeGap
 from dispatchguard.remedies import float64
 from dispatchguard.remedies.actions import RunGuarded, run_remedy
@@ -33,6 +35,7 @@ from dispatchguard.remedies.foreach import member_calls
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Settings
 
+_CHECKS = (Need.SHAPE, Need.CLASS)
 _RESULT_CONVERSIONS = {"float32": float64.lowered, "error": float64.refused}
 
 
@@ -42,8 +45,8 @@ class Interceptor(Protocol):
     def redispatch(self, call: Call) -> Any:
         """Runs the call as it would have run without this guard."""
 
-    def run_cleared(self, call: Call, engine: Engine) -> Any:
-        """Runs a call that needs nothing, and puts those like it on the fast path."""
+    def run_cleared(self, call: Call, engine: Engine, clearance: Clearance | None) -> Any:
+        """Runs a call that needs nothing now, and puts those that the clearance covers on the fast path."""
 
     def note_new_signature(self) -> None: ...
 
@@ -54,22 +57,9 @@ class Interceptor(Protocol):
         """Runs a remedy, with the ops that it issues guarded in turn."""
 
 
-class Checker(Protocol):
-    """Asks the device itself about the calls that `decide` lets through."""
-
-    def finding(self, call: Call) -> Verdict | None:
-        """What an earlier check has prescribed for calls like this one."""
-
-    def is_pending(self, call: Call) -> bool:
-        """Whether the call is still to be checked."""
-
-    def has_finding(self, qualified_name: str) -> bool: ...
-
-    def run(self, engine: Engine, call: Call, interceptor: Interceptor) -> Any:
-        """Runs and checks a pending call."""
-
-
 class Engine:
+    """The slow path of both interceptors: judges a call, then runs, checks or remedies it, and records that."""
+
     def __init__(
         self,
         caches: OpCaches,
@@ -85,7 +75,7 @@ class Engine:
         self.track = track
         self.options = options
         self.checker = checker
-        self.trusts = not (options.strict or options.verify)
+        self.trusts = not (options.strict or options.verify or (checker and checker.is_thorough))
 
     def judge(self, call: Call, skip: frozenset[str] = frozenset()) -> Verdict | None:
         """`skip` holds the ids of the rules whose remedies issued the call."""
@@ -106,35 +96,72 @@ class Engine:
             found = self.checker.finding(call) if self.checker else None
             return found._replace(action="cpu") if found and found.entry.id in skip else found
 
-    def clearance(self, call: Call) -> Grain | None:
-        """At which grain calls like this one need nothing of the guard. None: this one does."""
+    def clearance(self, call: Call, interceptor: Interceptor) -> Clearance | None:
+        """Which calls like this one may be cached as needing nothing of the guard. None: this one does."""
+        return None if self.judge(call) else self._clearance(call, self._need(call, interceptor))
+
+    def _clearance(self, call: Call, need: Need) -> Clearance | None:
+        """For a call without a verdict."""
         with NoTorchFunction():
-            if tracing_state() or self.judge(call):
+            if need in _CHECKS or key_of(call, SHAPE) is None:
                 return None
             if not involves_device(self.policy, call):
-                # A signature tells the CPU from the device, but not a meta tensor.
-                return SIGNATURE if all(tensor.is_cpu for _, tensor in call.tensors) else None
-            if key_of(call, SIGNATURE) is None or (self.checker and self.checker.is_pending(call)):
-                return None
+                # A key tells the CPU from the device, but not a meta tensor.
+                return Clearance(is_exact=False) if all(tensor.is_cpu for _, tensor in call.tensors) else None
             if self.options.float64 == "float32" and call.op.packet == "aten.set_":
                 return None  # metadata does not show that its tensor was lowered
             cache = self.caches[call.op]
-            return SIGNATURE if not cache.refusals and holds_for_signature(self.policy, cache.rules, call) else EXACT
+            is_exact = bool(cache.refusals) or not holds_for_signature(self.policy, cache.rules, call)
+            if self.checker is None or need is Need.NOTHING:
+                return Clearance(is_exact)
+            return Clearance(is_exact, need is Need.SEEN, self.checker.is_out_of_time)
+
+    def _need(self, call: Call, interceptor: Interceptor) -> Need:
+        with NoTorchFunction():
+            if self.checker is None or not involves_device(self.policy, call):
+                return Need.NOTHING
+            return self.checker.need(call, type(interceptor))
 
     @untraced
     def handle(self, call: Call, interceptor: Interceptor) -> Any:
-        skip = thread.own_work().rule_ids
-        if (verdict := self.judge(call, skip)) is not None:
-            self.caches.note_unclear_call()
-            return self.apply(call, interceptor, verdict, skip)
-        with NoTorchFunction():
-            checker = self.checker if involves_device(self.policy, call) else None
-            is_pending = checker is not None and checker.is_pending(call)
-        if checker is None or not is_pending:
-            return interceptor.run_cleared(call, self)
-        self.caches.note_unclear_call()
-        interceptor.note_new_signature()
-        return checker.run(self, call, interceptor)
+        work = thread.own_work()
+        verdict = self.judge(call, work.rule_ids)
+        # A fault that a check has found is tried again now and then.
+        need = self._need(call, interceptor) if verdict is None or verdict.entry.id == MISMATCH.id else Need.NOTHING
+        if need in _CHECKS and not (work.is_trial or thread.under_check is call.op or sys.is_finalizing()):
+            if need is Need.CLASS:
+                interceptor.note_new_signature()
+            return self._check(call, interceptor, work.rule_ids)
+        if verdict is not None:
+            return self.apply(call, interceptor, verdict, work.rule_ids)
+        if (clearance := self._clearance(call, need)) is None:
+            thread.deeds[CHECK] += 1  # so that no call around this one is cached as safe
+        return interceptor.run_cleared(call, self, clearance)
+
+    def _check(self, call: Call, interceptor: Interceptor, skip: frozenset[str]) -> Any:
+        def remedy(trial: Call, verdict: Verdict) -> Any:
+            return self.attempt(trial, interceptor, verdict, skip)[0]
+
+        assert self.checker is not None
+        outer = thread.under_check
+        thread.deeds[CHECK] += 1
+        try:
+            thread.under_check = call.op
+            result, verdict, error, is_untouched = self.checker.check(
+                call, type(interceptor), interceptor.redispatch, remedy
+            )
+        finally:
+            thread.under_check = outer
+        if error is not None:
+            result = self.retry_on_cpu(call, interceptor, error, is_untouched)
+            self.checker.note_refusal(call, error)
+            return result
+        if verdict is None:
+            return self.run_on_device(call, interceptor) if result is NOT_RUN else result
+        interceptor.note_new_signature()  # a faulty op must have its hook
+        if call.op.packet.startswith("aten._foreach_"):  # it will run member by member, which leaves no event
+            self.recorder.record(call.op.name, verdict.entry, "decompose", verdict.detail)
+        return self.apply(call, interceptor, verdict, skip)
 
     def run_on_device(self, call: Call, interceptor: Interceptor) -> Any:
         try:
@@ -143,19 +170,15 @@ class Engine:
             return self.retry_on_cpu(call, interceptor, error)
 
     @untraced
-    def retry_on_cpu(
-        self, call: Call, interceptor: Interceptor, error: Exception, undo: Callable[[], None] | None = None
-    ) -> Any:
-        """Raises again what the CPU cannot mend. `undo` puts back whatever the device may have written."""
-        self.caches.note_unclear_call()
+    def retry_on_cpu(self, call: Call, interceptor: Interceptor, error: Exception, is_untouched: bool = False) -> Any:
+        """Raises again what the CPU cannot mend. `is_untouched`: the device is known to have written nothing."""
+        thread.deeds[CHECK] += 1
         work, cache = thread.own_work(), self.caches[call.op]
         with NoTorchFunction():
             if work.is_unguarded or (verdict := refusals.as_refusal(self.policy, call, error)) is None:
                 raise error
             key = refusals.refusal_key(call, verdict)
-            is_unsafe = undo is None and refusals.may_have_written(cache, call, verdict, error)
-        if undo is not None:
-            thread.run_as_own(undo)
+            is_unsafe = not is_untouched and refusals.may_have_written(cache, call, verdict, error)
         if call.op.namespace == "aten" and (is_unsafe or self._forbids_cpu(call, verdict)):
             _raise_if_mistake(call)
         if is_unsafe:
@@ -171,6 +194,7 @@ class Engine:
 
     def apply(self, call: Call, interceptor: Interceptor, verdict: Verdict, skip: frozenset[str]) -> Any:
         started, op, entry = perf_counter(), call.op, verdict.entry
+        thread.deeds[FALLBACK if verdict.action == "cpu" else REMEDY] += 1
         role, is_foreach = self.caches.judged_role(op), op.packet.startswith("aten._foreach_")
         if is_foreach and role is Role.KERNEL and entry not in self.policy.rules and op.has_kernel(EXPLICIT):
             return interceptor.run_decomposed(call)  # so that each member is judged alone
@@ -179,7 +203,8 @@ class Engine:
                 verdict = self._with_float64_option(call, role, verdict)
                 entry = verdict.entry
             if verdict.action in ("reject", "oversize", "no float64") or self._forbids_cpu(call, verdict):
-                self.recorder.record(op.name, entry, "reject", verdict.detail)
+                if not thread.is_in_trial():
+                    self.recorder.record(op.name, entry, "reject", verdict.detail)
                 raise error_for(call, verdict)
             if isinstance(entry, DtypeGap) and _is_sparse(call):
                 self.track(self.policy, None)  # a sparse tensor allocates inside its constructor, where only hooks see
@@ -193,7 +218,8 @@ class Engine:
             made = self._track_results(result)
         if versions and not op.has_kernel("ADInplaceOrView"):  # it leaves counting writes to the ops inside
             torch.autograd.graph.increment_version([t for t, before in versions if version_of(t) == before])
-        if verdict.action not in ("store", "float32") or not skip:  # a remedy's own views and buffers are no news
+        # A remedy's own views and buffers are no news.
+        if (verdict.action not in ("store", "float32") or not skip) and not thread.is_in_trial():
             seconds = 0.0 if skip else perf_counter() - started  # the remedy around it counts that time
             self.recorder.record(op.name, entry, verdict.action, verdict.detail, bytes_moved, made, seconds)
         return result

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
 
 from dispatchguard._torch.operators import Operator
 from dispatchguard.intercept.state import raise_if_from_user
 from dispatchguard.policy.decide import Verdict, decide
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import Role
-from dispatchguard.policy.ops.signatures import EXACT, Grain, key_function
+from dispatchguard.policy.ops.signatures import EXACT, SHAPE, SIGNATURE, Grain, KeyFunction, key_function
 from dispatchguard.policy.policy import OpRules, Policy
 
 _MAX_KEYS = 1024
@@ -28,33 +29,80 @@ def key_of(call: Call, grain: Grain) -> Hashable:
 
 def _store(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     if len(table) >= _MAX_KEYS:
-        table.clear()
+        dict.clear(table)
     if key is not None:
         table[key] = value
 
 
-class FastPath(dict[Hashable, Any]):
-    """By signature, what runs a call that needs nothing of the guard.
+class Clearance(NamedTuple):
+    """Which calls need as little of the guard as the one that has just been judged."""
 
-    Where that depends on more than the signature, the entry is a table of the same, by exact metadata.
+    is_exact: bool  # only those with the very same metadata, since a rule could match others
+    is_seen: bool = True  # False: its shape awaits a check
+    is_out_of_time: Callable[[], bool] | None = None  # when other shapes of its class may pass; None: always
+
+    def meet(self, other: Clearance) -> Clearance:
+        """What both allow."""
+        is_out_of_time = self.is_out_of_time or other.is_out_of_time
+        return Clearance(self.is_exact or other.is_exact, self.is_seen and other.is_seen, is_out_of_time)
+
+
+class FastPath(dict[Hashable, Any]):
+    """By SHAPE, what runs a call that needs nothing of the guard. `by_class` answers for the shapes that it lacks.
+
+    Where that depends on more than the key, the entry is a table of the same, by exact metadata.
     """
 
-    def add(self, signature: Hashable, run: Callable[..., Any]) -> None:
-        _store(self, signature, run)
+    def __init__(self) -> None:
+        self._classes: dict[Hashable, tuple[Callable[[], bool] | None, Any]] = {}
+        self._signature: KeyFunction | None = None
 
-    def add_exact(self, signature: Hashable, metadata: Hashable, run: Callable[..., Any]) -> None:
-        if type(by_metadata := self.get(signature)) is not dict:
-            _store(self, signature, by_metadata := {})
-        _store(by_metadata, metadata, run)
+    def admit(self, call: Call, clearance: Clearance, run: Callable[..., Any]) -> None:
+        self._signature = key_function(call.op, SIGNATURE)
+        metadata = key_of(call, EXACT) if clearance.is_exact else None
+        if clearance.is_seen:
+            shape = key_of(call, SHAPE)
+            _store(self, shape, _entry(self.get(shape), metadata, run))
+        if not (clearance.is_seen and clearance.is_exact):
+            signature = key_of(call, SIGNATURE)
+            entry = _entry(self._classes.get(signature, (None, None))[1], metadata, run)
+            _store(self._classes, signature, (clearance.is_out_of_time, entry))
+
+    def add(self, key: Hashable, run: Callable[..., Any]) -> None:
+        _store(self, key, run)
+
+    def by_class(self, shape: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The entry for a new shape of a known class, unless it is to be checked now."""
+        if self._signature is None or (known := self._classes.get(self._signature(args, kwargs))) is None:
+            return None
+        is_out_of_time, entry = known
+        if is_out_of_time is None:
+            _store(self, shape, entry)
+            return entry
+        return entry if is_out_of_time() else None
+
+    def clear(self) -> None:
+        self._classes.clear()
+        super().clear()
+
+
+def _entry(earlier: Any, metadata: Hashable, run: Callable[..., Any]) -> Any:
+    if metadata is None:
+        return run
+    by_metadata = earlier if type(earlier) is dict else {}
+    _store(by_metadata, metadata, run)
+    return by_metadata
 
 
 class OpCache:
+    """The verdicts, refusals and fast paths of one overload."""
+
     def __init__(self, policy: Policy, rules: OpRules) -> None:
         self.rules = rules
         self.refusals: dict[Hashable, Verdict] = {}
         self.mode_path = FastPath()
         self._policy = policy
-        self._hook_path = FastPath()
+        self._hook_paths: WeakValueDictionary[int, FastPath] = WeakValueDictionary()
         self._verdicts: dict[Hashable, tuple[Verdict | None]] = {}
 
     def decide(self, call: Call) -> Verdict | None:
@@ -68,22 +116,25 @@ class OpCache:
         self.invalidate()
 
     def lend_to(self, hook_path: FastPath) -> None:
-        """A hook is about to rely on what this cache knows."""
-        self._hook_path = hook_path
+        """Registers a hook's fast path, so that `invalidate` clears it too."""
+        self._hook_paths[id(hook_path)] = hook_path
 
     def invalidate(self) -> None:
-        """A call that was let through may no longer be."""
-        self.mode_path.clear()
-        self._hook_path.clear()
+        """Empties the fast paths, since a call that was let through may no longer be."""
+        for path in (self.mode_path, *self._hook_paths.values()):
+            path.clear()
 
 
 class OpCaches:
+    """An OpCache for each overload that a policy has met."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.mode_entries: dict[int, Any] = {}  # what the dispatch mode needs of each overload, by its id
         self.has_seen_device = False
-        self.unclear_calls = 0  # how many calls have needed more than a look at their metadata
+        self.clean_graphs: set[Hashable] = set()  # runs of compiled graphs in which the guard had nothing to do
         self._caches: dict[Operator, OpCache] = {}
+        _all_caches.add(self)
 
     def __getitem__(self, op: Operator) -> OpCache:
         cache, key = self._caches.get(op), self.policy.target.dispatch_key
@@ -100,8 +151,10 @@ class OpCaches:
         self.has_seen_device = True
         return self[op]
 
-    def note_unclear_call(self) -> None:
-        self.unclear_calls += 1
+    def invalidate(self) -> None:
+        self.clean_graphs.clear()
+        for cache in list(self._caches.values()):
+            cache.invalidate()
 
     def forget(self, qualified_name: str) -> None:
         """A kernel of this op has come or gone."""
@@ -109,3 +162,12 @@ class OpCaches:
             self.mode_entries.pop(id(op.overload), None)
             if cache := self._caches.pop(op, None):
                 cache.invalidate()
+
+
+_all_caches: WeakSet[OpCaches] = WeakSet()
+
+
+def invalidate_all() -> None:
+    """Empties every guard's fast paths. A composite or a graph that was let through may have a new fault inside it."""
+    for caches in list(_all_caches):
+        caches.invalidate()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from dispatchguard._util import first_line
-from dispatchguard.intercept.engine import Engine, Interceptor
+from dispatchguard.intercept.checker import NOT_RUN, Kernel, Need, Outcome, Remedy
+from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.mode import scope
 from dispatchguard.intercept.op_cache import OpCaches
 from dispatchguard.policy.decide import Verdict
@@ -24,7 +25,7 @@ from dispatchguard.probe.pool import Channel
 from dispatchguard.probe.workers import VARIANTS, wait_for_device
 from dispatchguard.remedies.cpu.fallback import cpu_kernel
 from dispatchguard.report.recorder import Recorder
-from dispatchguard.verification.cross_check import CrossCheck, is_checkable, is_strided
+from dispatchguard.verification.cross_check import CrossCheck, Trial, is_dense_layout, is_mere_copy, obstacle_to, own
 from dispatchguard.verification.observations import (
     HEALTHY,
     CallFeatures,
@@ -73,15 +74,16 @@ class _MissingKernels(Recorder):
 class Prober:
     """The engine's checker for a probe, which checks every call and tells the parent process what it sees."""
 
+    is_thorough = True
     channel: Channel
     checkpoint: Checkpoint
     crashing_calls: Collection[CallFeatures]
 
     def __init__(self, device: str) -> None:
         target = local_target(backend_named(device))
-        own = policy_for(target)
+        shipped = policy_for(target)
         # Only what needs no evidence stays: limits, dtype gaps and missing kernels.
-        lifted = [EMPTY.id, DEVICE_ERROR.id, *(entry.id for entry in (*own.rules, *own.refusals))]
+        lifted = [EMPTY.id, DEVICE_ERROR.id, *(entry.id for entry in (*shipped.rules, *shipped.refusals))]
         recorder = _MissingKernels(lambda op: self.channel.send(Missing(op)))
         caches = OpCaches(policy_for(target, ignore=lifted))
         self.engine = Engine(caches, recorder, lambda policy, tensor: None, checker=self)
@@ -98,48 +100,56 @@ class Prober:
     def has_finding(self, qualified_name: str) -> bool:
         return False
 
-    def is_pending(self, call: Call) -> bool:
-        return self.engine.caches[call.op].rules.role in _WATCHED and is_strided(call)
+    def is_out_of_time(self) -> bool:
+        return False
 
-    def run(self, engine: Engine, call: Call, interceptor: Interceptor) -> Any:
+    def note_refusal(self, call: Call, error: Exception) -> None:
+        """A probe's engine retries nothing."""
+
+    def need(self, call: Call, interceptor: type) -> Need:
+        is_watched = self.engine.caches[call.op].rules.role in _WATCHED and is_dense_layout(call)
+        return Need.SHAPE if is_watched else Need.NOTHING
+
+    def check(self, call: Call, interceptor: type, kernel: Kernel, remedy: Remedy) -> Outcome:
         outer = self.checkpoint
         self.set_checkpoint(Checkpoint(outer.case))
         try:
-            return self._try(call, interceptor)
+            return self._try(call, kernel, remedy)
         finally:
             self.set_checkpoint(outer)
 
-    def _try(self, call: Call, interceptor: Interceptor) -> Any:
+    def _try(self, call: Call, kernel: Kernel, remedy: Remedy) -> Outcome:
         rules, device = self.engine.caches[call.op].rules, self.engine.policy.target.name
-        on_cpu = partial(self.engine.apply, call, interceptor, _FALLBACK, frozenset())
-        check = CrossCheck.start(rules, call)
-        features = features_of(call, check is not None and check.has_empty_result())
+        check = None if obstacle_to(rules, call) else CrossCheck(call)
+        features = features_of(call, bool(check and own(call, lambda: check.whole.has_empty_result)))
         if features.coarse() in self.crashing_calls:
-            return on_cpu()
+            return Outcome(verdict=_FALLBACK)
         example = self._examples.get(features) or self._examples.setdefault(features, example_of(call))
 
-        def on_device() -> Any:
+        def on_device(call: Call) -> Any:
             self.set_checkpoint(Checkpoint(self.checkpoint.case, features, example))
             try:
-                return interceptor.redispatch(call)
+                return kernel(call)
             finally:
                 wait_for_device(device)
                 self.set_checkpoint(Checkpoint(self.checkpoint.case))
 
         try:
-            result, problem = check.run(on_device) if check else (on_device(), None)
+            trial = check.run(on_device, draws_for_user=True) if check else Trial(call)
+            if trial.problem is None and (trial.result is NOT_RUN or trial.ran is not call):
+                trial.result = on_device(call)
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError) or cpu_kernel(call.op) is None:
                 raise  # an enclosing op is the one to name
-            result = on_cpu()  # raises if the CPU refuses too
+            result = remedy(call, _FALLBACK)  # raises if the CPU refuses too
             self._tell(Observation(features, kind_of(error), first_line(error), example_of(call)))
-            return result
-        if problem is not None:
-            self._tell(Observation(features, "wrong", problem, example_of(call)))
-            return on_cpu()
-        if check.is_conclusive if check else not is_checkable(rules):  # the latter as far as can be known
+            return Outcome(result)
+        if trial.problem is not None:
+            self._tell(Observation(features, "wrong", trial.problem, example_of(call)))
+            return Outcome(verdict=_FALLBACK)
+        if trial.is_conclusive if check else not is_mere_copy(rules, call):  # the latter as far as can be known
             self._tell(Observation(features, HEALTHY, "", example))
-        return result
+        return Outcome(trial.result)
 
     def _tell(self, observation: Observation) -> None:
         if self._told.add(observation):

@@ -77,7 +77,7 @@ class RuleTask:
                 continue
             channel.note(ON_DEVICE)
             try:
-                _, problem = check.run(call.run)
+                problem = check.run(Call.run).problem
             except Exception:
                 return REPRODUCES
             finally:

@@ -1,16 +1,17 @@
 """A file for each process that says which call it is in the middle of, for the next process to find.
 
-The process holds a POSIX lock on it, which ends with the process and which a forked child does not inherit. While a
-call is noted, `faulthandler` writes to the same file, which tells an abort from a kill.
+The process holds a POSIX lock on it, which ends with the process and which a forked child does not inherit. Unless the
+program has `faulthandler` for itself, that writes to the same file, which tells an abort from a kill.
 """
 
 from __future__ import annotations
 
-import atexit
 import faulthandler
 import os
+import signal
 import time
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import NamedTuple
 
 from dispatchguard._util import fork_safe_lock
 
-_WATCHED, _CRASHED = b"watched", b"Fatal Python error"
+_WATCHED = b"watched"
 _MAX_BYTES = 1 << 20
 _STALE_SECONDS = 60  # a new file is empty and unlocked for a moment
 
@@ -37,13 +38,29 @@ def _lock_file(descriptor: int, is_owner: bool) -> None:
     fcntl.lockf(descriptor, fcntl.LOCK_EX if is_owner else fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
+class _Watched:
+    """The file, as `faulthandler` is given it. It is dropped when the program points `faulthandler` elsewhere."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+
+_watched: weakref.WeakSet[_Watched] = weakref.WeakSet()  # it has one member while `faulthandler` is ours
+
+
 class CrashNotes:
+    """This process's note, and those that dead processes have left."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file: int | None = None
         self._pid = 0
         self._open: dict[object, bytes] = {}  # the calls under way, outermost first
-        self._is_watching = False
+        self._always = b""
+        self._watch: weakref.ref[_Watched] | None = None
 
     @contextmanager
     def deaths(self) -> Iterator[list[Death]]:
@@ -57,9 +74,9 @@ class CrashNotes:
                 with suppress(OSError, ImportError):  # such as a lock that a running process holds
                     file = stack.enter_context(path.open("rb"))
                     _lock_file(file.fileno(), is_owner=False)
-                    note, _, rest = file.read(_MAX_BYTES).partition(b"\n")
+                    note, watch, traceback = (*file.read(_MAX_BYTES).split(b"\n", 2), b"", b"")[:3]
                     if note:
-                        found.append(Death(note, _CRASHED in rest if rest.startswith(_WATCHED) else None))
+                        found.append(Death(note, bool(traceback) if traceback or watch else None))
                     if note or time.time() - path.stat().st_mtime > _STALE_SECONDS:
                         stack.callback(_remove, path, os.getpid())
             yield found
@@ -73,31 +90,65 @@ class CrashNotes:
         finally:
             self._update(token, None)
 
+    def note_always(self, note: bytes) -> None:
+        """Sets what is noted while no call is, until the process exits in good order."""
+        self._always = note
+        self._update(None, None)
+
     def _update(self, token: object, note: bytes | None) -> None:
         with _lock, suppress(OSError, ImportError):
             if self._pid != os.getpid():
                 self._create()
-            if self._file is None:
+            if self._file is None or not self._closing.alive:
                 return
             self._open = {key: text for key, text in (self._open | {token: note}).items() if text is not None}
-            if self._open and not faulthandler.is_enabled():
-                faulthandler.enable(self._file, all_threads=False)
-                self._is_watching = True
-            elif not self._open and self._is_watching:
-                faulthandler.disable()
-                self._is_watching = False
-            os.ftruncate(self._file, 0)
-            if self._open:
-                os.write(self._file, b"%s\n%s\n" % ([*self._open.values()][-1], _WATCHED * self._is_watching))
+            if not self._is_watching() and (_watched or not faulthandler.is_enabled()):
+                self._start_watching(self._file)
+            self._write()
+
+    def _is_watching(self) -> bool:
+        return self._watch is not None and self._watch() is not None
+
+    def _start_watching(self, descriptor: int) -> None:
+        owner = weakref.ref(self)
+        _watched.add(watched := _Watched(descriptor))
+        self._watch = weakref.ref(watched, lambda _: (notes := owner()) and notes._write())
+        faulthandler.enable(watched, all_threads=False)
+
+    def _write(self) -> None:
+        if self._file is not None and self._pid == os.getpid() and self._closing.alive:
+            with suppress(OSError):
+                os.ftruncate(self._file, 0)
+                if note := [self._always, *self._open.values()][-1]:
+                    os.write(self._file, b"%s\n%s\n" % (note, _WATCHED * self._is_watching()))
 
     def _create(self) -> None:
-        self._pid, self._file, self._open = os.getpid(), None, {}
+        self._pid, self._file, self._open, self._watch = os.getpid(), None, {}, None
         self._folder.mkdir(parents=True, exist_ok=True)
         _own_paths.add(path := self._folder / f"{uuid.uuid4().hex}.note")
         file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o644)
-        atexit.register(_remove, path, self._pid)
+        self._closing = weakref.finalize(self, _close, path, file, self._pid)  # at exit too
         _lock_file(file, is_owner=True)
         self._file = file
+        # On arm64 a trap instruction, as in libdispatch's own checks, raises this, which `enable` does not watch.
+        faulthandler.register(signal.SIGTRAP, file, all_threads=False, chain=True)
+        _trapped[:] = [file]
+
+
+_trapped: list[int] = []  # the descriptor that SIGTRAP is written to
+
+
+def _close(path: Path, descriptor: int, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    if any(each.fileno() == descriptor for each in _watched):
+        faulthandler.disable()
+    if descriptor in _trapped:
+        faulthandler.unregister(signal.SIGTRAP)
+    _remove(path, pid)
+    _own_paths.discard(path)
+    with suppress(OSError):
+        os.close(descriptor)
 
 
 def _remove(path: Path, pid: int) -> None:

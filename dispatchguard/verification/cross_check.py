@@ -4,231 +4,232 @@ from __future__ import annotations
 
 import logging
 import re
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
-from dispatchguard._torch.tensors import storage_id
+from dispatchguard.intercept.checker import NOT_RUN, Kernel
 from dispatchguard.intercept.state import raise_if_from_user, thread
 from dispatchguard.policy.decide import is_plain_copy
-from dispatchguard.policy.ops.axes import axes_of
+from dispatchguard.policy.ops.axes import Operand, axes_of
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import READS_DEVICE_NOTES, Role, is_overwritten, is_written
 from dispatchguard.policy.policy import OpRules
 from dispatchguard.remedies import raw_bytes
 from dispatchguard.remedies.cpu.fallback import cpu_kernel, transfer_for
-from dispatchguard.remedies.cpu.rng import run_seeded, uses_randomness
-from dispatchguard.remedies.cpu.transfer import HostTransfer
-from dispatchguard.remedies.empty import CPU_EMPTY_FIXES
-from dispatchguard.remedies.substitution import take_layout
-from dispatchguard.verification import slices, tolerances
-from dispatchguard.verification.invariants import invariant_of, reads_private_notes
+from dispatchguard.remedies.cpu.rng import uses_randomness
+from dispatchguard.verification import sampling, tolerances
+from dispatchguard.verification.comparison import (
+    Comparison,
+    has_non_finite_operand,
+    has_same_bytes,
+    host_tensor,
+    outputs_of,
+)
+from dispatchguard.verification.private_copies import Window, copied
 
 log = logging.getLogger("dispatchguard")
+
+T = TypeVar("T")
 
 # What runs inside these exists for one device only, so the whole is all that the CPU can repeat.
 _WHOLE_COMPOSITES = frozenset({"aten.convolution", "aten.convolution_backward"})
 _UNINITIALISED = re.compile(r"empty|resize")
+# Above this, a tensor that is only overwritten gets no private copy, and the memory around a view is not compared.
+MAX_COPIED_ELEMENTS = 1 << 22
+_MOST_DRAWS, _WANTED_DRAWS = 64, 256
+
+TOO_LARGE = "it is too large, and has no dimension to cut along"
+FAILED = "the check failed"
+
+
+class Scrutiny(NamedTuple):
+    """How closely a check looks."""
+
+    is_strict: bool = True  # for any difference beyond rounding, and not for gross ones only
+    most_whole: int = sys.maxsize  # in elements; a larger call is compared by slices
+    only_gross_numbers: bool = False  # for NaN, infinity and other integers only
+
+
+@dataclass
+class Trial:
+    """The outcome of one run on the device."""
+
+    ran: Call  # on private copies of what the op writes, or the very call that was to be checked
+    result: Any = NOT_RUN
+    problem: str | None = None  # how the device is wrong
+    obstacle: str | None = None  # why nothing was compared
+    comparisons: list[Comparison] = field(default_factory=list)
+    is_sliced: bool = False
+    has_many_draws: bool = False
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether a kernel that is wrong throughout would have shown."""
+        return self.has_many_draws or bool(own(self.ran, lambda: any(each.is_conclusive for each in self.comparisons)))
+
+    def weak_operands(self) -> set[Operand]:
+        return {operand for each in self.comparisons for operand in each.weak_operands()}
+
+    def has_blind_spot(self) -> bool:
+        return any(each.has_blind_spot() for each in self.comparisons)
 
 
 def launches_kernel(rules: OpRules) -> bool:
     return rules.role in (Role.KERNEL, Role.TRANSFER) or rules.op.packet in _WHOLE_COMPOSITES
 
 
-def is_checkable(rules: OpRules) -> bool:
-    op = rules.op
-    if not launches_kernel(rules):
-        return False
-    if op.namespace != "aten":
-        return op.has_kernel("CPU")  # a kernel for all devices would only be compared with itself
-    return (
-        cpu_kernel(op) is not None and not _UNINITIALISED.search(op.packet) and not READS_DEVICE_NOTES.search(op.packet)
-    )
-
-
-def is_strided(call: Call) -> bool:
+def is_dense_layout(call: Call) -> bool:
     return call.is_strided and not any(t.is_nested or t.is_quantized for _, t in call.tensors)
 
 
-def _outputs(call: Call, result: Any) -> list[Any]:
-    """The results, then whatever else the op wrote."""
-    results = list(result) if isinstance(result, tuple) else [result] * bool(call.op.result_count)
-    if wanted := call.get("output_mask") or call.get("grad_input_mask"):
-        results = [value if is_wanted else None for value, is_wanted in zip(results, wanted, strict=False)]
-    for argument, tensor in call.tensors:
-        is_returned = call.op.result_count and (argument.is_out or argument.position == 0)
-        if is_written(call, argument) and not is_returned:
-            results.append(tensor)
-    return [member for value in results for member in (value if isinstance(value, list) else [value])]
+def is_mere_copy(rules: OpRules, call: Call) -> bool:
+    """Whether the call computes nothing that could be compared. The checks themselves rest on plain copies."""
+    if rules.role is Role.TRANSFER:
+        return bool(call.get("non_blocking")) or is_plain_copy(call)
+    return bool(_UNINITIALISED.search(rules.op.packet))
 
 
-def _host_tensor(value: Any) -> Tensor | None:
-    if not isinstance(value, Tensor):
-        return torch.tensor(value, device="cpu") if isinstance(value, int | float | complex) else None
-    if value.layout is not torch.strided or value.is_quantized:
-        return value.cpu().dequantize() if value.is_quantized else value.cpu().to_dense()
-    return (value if value.is_cpu else HostTransfer(value.device).download(value)).resolve_conj().resolve_neg()
-
-
-def _cpu_outputs(call: Call, seed: int = 0) -> list[Any]:
-    is_empty = any(tensor.numel() == 0 for tensor in call.operands[:2])
-    kernel: Any = (is_empty and CPU_EMPTY_FIXES.get(call.op.name)) or cpu_kernel(call.op)
-    # The user's random stream must not move, and a library's op need not say that it draws from it.
-    is_seeded = uses_randomness(call) or call.op.namespace != "aten"
-    scratch = call.map_tensors(lambda argument, tensor: tensor.clone() if is_written(call, argument) else tensor)
-    result = (partial(run_seeded, kernel, seed) if is_seeded else kernel)(scratch)
-    return list(map(_host_tensor, _outputs(scratch, result)))
-
-
-def _has_same_bytes(first: Tensor, second: Tensor) -> bool:
-    """Unlike `torch.equal`, this holds of NaN."""
-    flat = (each.resolve_conj().resolve_neg().reshape(-1, 1).contiguous() for each in (first, second))
-    return torch.equal(*(each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in flat))
-
-
-class Comparison:
-    """A call on the CPU, and how outputs from the device differ from its own. It raises what the CPU raises."""
-
-    def __init__(self, call: Call, is_strict: bool = True, left_out: frozenset[int] = frozenset()) -> None:
-        """`left_out` are the positions of results that are not to be compared."""
-        self._is_strict, self._left_out = is_strict, left_out
-        self._before = transfer_for(call).to_host(call)
-        self._expected = _cpu_outputs(self._before)
-
-    @property
-    def has_empty_result(self) -> bool:
-        return any(first is not None and first.numel() == 0 for first in self._expected[:1])
-
-    @property
-    def is_conclusive(self) -> bool:
-        """Whether agreement says anything: a kernel that writes nothing often leaves the zeros that were wanted."""
-        compared = (output for at, output in enumerate(self._expected) if at not in self._left_out)
-        first = next((output for output in compared if output is not None), None)
-        return first is None or not first.numel() or bool(tolerances.as_double(tolerances.thinned(first)).any())
-
-    def difference(self, device_outputs: list[Any]) -> str | None:
-        if reads_private_notes(self._before):
-            return None
-        outputs = [
-            self._expected[at] if at in self._left_out else _host_tensor(each) for at, each in enumerate(device_outputs)
-        ]
-        if len(outputs) != len(self._expected):
-            return f"there are {len(outputs)} results where the CPU has {len(self._expected)}"
-        try:
-            expected = self._canonical_outputs(self._before, self._expected)
-        except RuntimeError:
-            return None  # such as a factor of a singular matrix
-        try:
-            actual = self._canonical_outputs(self._before, outputs)
-        except (RuntimeError, IndexError) as error:
-            return f"the results do not fit the operands: {str(error).splitlines()[0]}"
-        pairs = {at: pair for at, pair in enumerate(zip(actual, expected, strict=False)) if pair[1] is not None}
-        for got, wanted in pairs.values():
-            if problem := "a result is missing" if got is None else tolerances.form_difference(got, wanted):
-                return problem
-        if uses_randomness(self._before):
-            is_mixed = self._before.get("dropout_p") or self._before.get("dropout")  # draws summed with other draws
-            found = (tolerances.distribution_difference(*pair) for pair in pairs.values() if not is_mixed)
-        else:
-            found = (self._value_difference(at, *pair) for at, pair in pairs.items())
-        return next(filter(None, found), None)
-
-    @staticmethod
-    def _canonical_outputs(call: Call, outputs: list[Any]) -> list[Any]:
-        invariant = invariant_of(call)
-        has_data = all(tensor.numel() for tensor in call.operands[:1])
-        return outputs if invariant is None else invariant(call, outputs) if has_data else outputs[:1]
-
-    def _value_difference(self, at: int, actual: Tensor, expected: Tensor) -> str | None:
-        if _has_same_bytes(actual, expected):
-            return None
-
-        def rerun(call: Call, seed: int = 0) -> Tensor:
-            return self._canonical_outputs(call, _cpu_outputs(call, seed))[at]
-
-        far = tolerances.beyond_rounding(self._before, actual, expected, rerun, self._is_strict)
-        # An op on which the CPU disagrees with itself has no answer to compare with.
-        if far.any() and _has_same_bytes(rerun(self._before, seed=1), expected):
-            return tolerances.describe(far, actual, expected)
-        return None
+def obstacle_to(rules: OpRules, call: Call) -> str | None:
+    """Why no call like this one can be compared with the CPU."""
+    op = rules.op
+    if not is_dense_layout(call):
+        return "it has a sparse, nested or quantized operand"
+    if not launches_kernel(rules) or is_mere_copy(rules, call):
+        return "it computes nothing itself"
+    # A library's kernel for all devices would only be compared with itself.
+    if not (cpu_kernel(op) if op.namespace == "aten" else op.has_kernel("CPU")):
+        return "the CPU has no kernel for it"
+    if call.get("dropout_p") or (call.get("dropout") and call.get("train")):
+        return "it mixes random draws into its sums"
+    return "it reads what the device saved in a layout of its own" if READS_DEVICE_NOTES.search(op.packet) else None
 
 
 class CrossCheck:
-    """Make one before the device runs the call: it keeps what the call is about to overwrite."""
+    """Runs a call on the device and compares it with the CPU, any number of times.
 
-    def __init__(self, call: Call, is_strict: bool = True) -> None:
-        """Unless it is strict, it looks for gross differences only, and at slices of a large call."""
+    An op that writes runs beside the call, on private copies, so a wrong write or an interrupt has nothing to undo.
+    """
+
+    def __init__(self, call: Call, scrutiny: Scrutiny = Scrutiny()) -> None:  # noqa: B008 - immutable
         self.call = call
-        self.is_conclusive = self.is_large = self.may_tell_more = False
-        self._is_strict = is_strict
-        written = {storage_id(tensor) for argument, tensor in call.tensors if is_written(call, argument)}
-        needed = (t for argument, t in call.tensors if storage_id(t) in written and not is_overwritten(call, argument))
-        self._saved = {id(tensor): (tensor, tensor.clone()) for tensor in needed}
-        self._before = call.map_tensors(lambda _, tensor: self._saved.get(id(tensor), (tensor, tensor))[1])
-
-    @classmethod
-    def start(cls, rules: OpRules, call: Call, is_strict: bool = True) -> Self | None:
-        """None where there is nothing to check, or no memory to check it in."""
-
-        def start() -> Self | None:
-            is_copy = rules.role is Role.TRANSFER and (call.get("non_blocking") or is_plain_copy(call))
-            if not is_checkable(rules) or not is_strided(call) or is_copy:
-                return None
-            is_too_large = not is_strict and slices.elements(call, []) > slices.MAX_ELEMENTS and not axes_of(call)
-            is_too_large &= bool(call.op.written)  # only then does starting cost a copy
-            return None if is_too_large else cls(call, is_strict)
-
-        return _or_none(call, start)
+        self._scrutiny = scrutiny
+        written = [(argument, tensor) for argument, tensor in call.tensors if is_written(call, argument)]
+        read = {t.untyped_storage() for argument, t in call.tensors if not is_overwritten(call, argument)}
+        # Running such a call again mends it, so it is spared a copy.
+        is_overwriting = all(is_overwritten(call, each) and t.untyped_storage() not in read for each, t in written)
+        is_large = sum(tensor.numel() for _, tensor in written) > MAX_COPIED_ELEMENTS
+        self.is_beside = bool(written) and not (is_overwriting and is_large)
 
     @cached_property
     def whole(self) -> Comparison:
-        return Comparison(self._before, self._is_strict)
+        return Comparison(self.call, self._scrutiny.is_strict, knows_earlier=self.is_beside)
 
-    def has_empty_result(self) -> bool:
-        """By the CPU, which can be asked before the device is."""
-        return bool(_or_none(self.call, lambda: self.whole.has_empty_result))
+    def run(self, kernel: Kernel, draws_for_user: bool = False) -> Trial:
+        """Raises what the kernel raises. Unless it `draws_for_user`, it moves no random stream."""
+        if self.is_beside and self._is_too_large():
+            return Trial(self.call, obstacle=TOO_LARGE)
+        if (prepared := own(self.call, partial(self._prepare, draws_for_user))) is None:
+            return Trial(self.call, obstacle=FAILED)
+        trial, surroundings = Trial(prepared[0]), prepared[1]
+        trial.result = kernel(trial.ran)
+        if trial.result is not NotImplemented and not own(self.call, partial(self._compare, trial, surroundings)):
+            trial.obstacle = trial.obstacle or FAILED
+        return trial
+
+    def _is_too_large(self) -> bool:
+        most = max(self._scrutiny.most_whole, sampling.MAX_ELEMENTS)
+        return sampling.elements(self.call, []) > most and not axes_of(self.call)
+
+    def _prepare(self, draws_for_user: bool) -> tuple[Call, list[tuple[Window, Any]]]:
+        call = self.call if draws_for_user else with_own_generator(self.call)
+        if not self.is_beside:
+            return call, []
+        call, windows = copied(call, lambda argument, _: is_written(self.call, argument))
+        small = (each for each in windows if each.elements.numel() <= MAX_COPIED_ELEMENTS)
+        with_room = [each for each in small if each.elements.numel() > each.views[0][1].numel()]
+        surroundings = [(window, window.elements.to("cpu", copy=True)) for window in with_room]
+        return call, surroundings
 
     def difference(self, result: Any) -> str | None:
-        """How the device's result, or what it wrote, is wrong."""
-        self.is_conclusive = self.may_tell_more = False
+        """How this result of the call is wrong."""
+        self._compare(trial := Trial(self.call, result), [])
+        return trial.problem
+
+    def _compare(self, trial: Trial, surroundings: list[tuple[Window, Any]]) -> bool:
+        result, scrutiny = trial.result, self._scrutiny
         results = list(result) if isinstance(result, tuple) else [result] * bool(self.call.op.result_count)
-        whole = slices.Slice(self._before, self.call, results)
+        whole = sampling.Slice(self.call, trial.ran, results)
         try:
-            parts = [whole] if self._is_strict else list(slices.slices_of(whole))
-        except slices.WrongShape as error:
-            return str(error)
+            is_small = sampling.elements(trial.ran, results) <= scrutiny.most_whole
+            parts = [whole] if is_small else list(sampling.slices_of(whole))
+        except sampling.WrongShape as error:
+            trial.problem = str(error)
+            return True
+        if not parts:
+            trial.obstacle = TOO_LARGE
         for part in parts:
-            self.is_large, self.may_tell_more = part is not whole, True
-            comparison = self.whole if part is whole else Comparison(part.before, False, part.whole)
-            if problem := comparison.difference(_outputs(part.after, tuple(part.results))):
-                return f"in a slice, {problem}" if self.is_large else problem
-            self.is_conclusive |= comparison.is_conclusive
-        return None
+            trial.is_sliced = part is not whole
+            is_infinite = partial(has_non_finite_operand, self.call)
+            trial.comparisons.append(
+                Comparison(part.before, scrutiny.is_strict, part.whole, is_infinite, self.is_beside)
+                if trial.is_sliced
+                else self.whole
+            )
+            outputs = outputs_of(part.after, tuple(part.results))
+            if problem := trial.comparisons[-1].difference(outputs, scrutiny.only_gross_numbers):
+                trial.problem = f"in a slice, {problem}" if trial.is_sliced else problem
+                return True
+        if any(self._wrote_outside(trial.ran, *each) for each in surroundings):
+            trial.problem = "it wrote to memory outside its operand"
+        return True
 
-    def undo(self) -> None:
-        """Puts back what the device has overwritten, so that the call can run again."""
-        for tensor, before in self._saved.values():
-            take_layout(tensor, before)
-            raw_bytes.unexpanded(tensor).copy_(before[tuple(map(slice, raw_bytes.unexpanded(tensor).shape))])
+    def _wrote_outside(self, ran: Call, window: Window, before: Any) -> bool:
+        pairs = zip(self.call.tensors, ran.tensors, strict=True)
+        if any(given.shape != made.shape or given.stride() != made.stride() for (_, given), (_, made) in pairs):
+            return False  # an `out=` was resized
+        after = window.elements.cpu()
+        for _, view in window.views:
+            if any(view is tensor and is_written(ran, argument) for argument, tensor in ran.tensors):
+                core = raw_bytes.unexpanded(view)
+                raw_bytes.copy_bits(window.over(before, core), window.over(after, core))
+        return not has_same_bytes(before, after)
 
-    def run(self, work: Callable[[], Any]) -> tuple[Any, str | None]:
-        """Runs, compares, and undoes a wrong result. Returns the result, and what is wrong with it."""
-        if (result := work()) is NotImplemented:
-            return result, None
-        if problem := _or_none(self.call, partial(self.difference, result)):
-            thread.run_as_own(self.undo)
-        return result, problem
+    def draw_more(self, kernel: Kernel, trial: Trial) -> None:
+        """A tiny draw says nothing of a distribution, so it is repeated from a generator of the check's own."""
+        if not uses_randomness(self.call) or "generator" not in self.call.op.arguments or not trial.comparisons:
+            return
+        if trial.problem or trial.is_sliced or trial.is_conclusive:
+            return
+
+        def draw() -> None:
+            comparison, count = trial.comparisons[0], outputs_of(trial.ran, trial.result)[0].numel()
+            seeds = range(min(-(-_WANTED_DRAWS // count), _MOST_DRAWS))
+            call = with_own_generator(copied(self.call, lambda argument, _: is_written(self.call, argument))[0])
+            draws: Any = [host_tensor(outputs_of(call, kernel(call))[0].clone()) for _ in seeds]
+            expected = torch.stack(list(map(comparison.draws, seeds)))
+            trial.problem = tolerances.distribution_difference(torch.stack(draws), expected)
+            trial.has_many_draws = True
+
+        own(self.call, draw)
 
 
-def _or_none(call: Call, work: Callable[[], Any]) -> Any:
-    """A check that fails must not stop the user's call."""
+def with_own_generator(call: Call) -> Call:
+    if not uses_randomness(call) or "generator" not in call.op.arguments:
+        return call
+    return call.replace(generator=torch.Generator(transfer_for(call).device).manual_seed(0))
+
+
+def own(call: Call, work: Callable[[], T]) -> T | None:
+    """Does a check's own work, or returns None: a check that fails must not stop the user's call."""
     try:
-        return thread.run_as_own(work)
+        return thread.run_as_own(work, trial=True)
     except Exception as error:
         if call.op.namespace == "aten":  # a library's kernel is the user's code too
             raise_if_from_user(error)
-        log.debug("dispatchguard: %s is not checked: %s", call, error)
+        log.debug("dispatchguard: %s is not checked: %s", call, error, exc_info=True)
         return None

@@ -16,6 +16,7 @@ from dispatchguard.policy.ops.call import Call
 from dispatchguard.verification.tolerances import is_inexact
 
 Invariant = Callable[[Call, list[Any]], list[Any]]
+_MASKING = -6e4  # just above the least float16
 _INVARIANTS: dict[str, Invariant] = {}
 
 
@@ -35,14 +36,14 @@ def _first(count: int, call: Call, outputs: list[Any]) -> list[Any]:
     return outputs[:count]
 
 
-# The other outputs are notes for the backward op, in a form that each device chooses for itself.
+# The other outputs are saved for the backward op, in a form that each device chooses for itself.
 _register(
     "ctc_loss embedding_bag embedding_bag_forward_only log_sigmoid_forward nll_loss_forward nll_loss2d_forward "
     "multilabel_margin_loss_forward native_layer_norm native_group_norm weight_norm_interface fused_rms_norm "
-    "scaled_dot_product_attention_math_for_mps scaled_dot_product_efficient_attention "
     "linalg_det linalg_solve_ex linalg_lstsq"
 )(partial(_first, 1))
 _register("linalg_slogdet")(partial(_first, 2))
+_register("mps_convolution_backward")(partial(_first, 2))  # its caller sums the gradient of the bias
 _register("lstm_mps")(partial(_first, 3))
 
 
@@ -51,8 +52,26 @@ def _batch_norm(call: Call, outputs: list[Any]) -> list[Any]:
     return [outputs[0], *outputs[call.op.result_count :]]  # the running statistics follow the results
 
 
-def reads_private_notes(call: Call) -> bool:
-    """Whether a backward op is given notes that the CPU's kernel might read in another way."""
+def _rows_masked_by_number(call: Call) -> Tensor | None:
+    """The rows of attention whose mask is `finfo.min` throughout. Whether that overflows is up to each kernel."""
+    mask = call.get("attn_mask" if "attn_mask" in call.op.arguments else "attn_bias")
+    if mask is None or not mask.is_floating_point() or not mask.numel():
+        return None
+    most = mask.amax(-1, keepdim=True)
+    return (most < _MASKING) & most.isfinite()
+
+
+@_register("scaled_dot_product_attention_math_for_mps scaled_dot_product_efficient_attention")
+def _attended(call: Call, outputs: list[Any]) -> list[Any]:
+    if (rows := _rows_masked_by_number(call)) is None:
+        return outputs[:1]
+    return [outputs[0].masked_fill(rows & outputs[0].isfinite(), 0)]
+
+
+def has_no_one_answer(call: Call) -> bool:
+    """Whether a backward op is given saved tensors that the CPU's kernel might read in another way."""
+    if "attention_backward" in call.op.packet:
+        return (rows := _rows_masked_by_number(call)) is not None and bool(rows.any())
     if call.op.packet == "aten.native_batch_norm_backward" and call["train"] and call["save_invstd"] is not None:
         features = call["input"].transpose(0, 1).flatten(1).double()
         inverse_deviation = (features.var(1, correction=0) + call["eps"]).rsqrt()
@@ -183,7 +202,15 @@ def _overflowing(call: Call, outputs: list[Any]) -> list[Any]:
 @_register("linspace logspace")
 def _spaced(call: Call, outputs: list[Any]) -> list[Any]:
     # Cut to an integer, a point that was rounded to just below a whole number is off by one.
-    return outputs if is_inexact(outputs[0].dtype) else _form_only(outputs)
+    (points,), ends = outputs, (call["start"], call["end"])
+    if is_inexact(points.dtype):
+        return outputs
+    if "logspace" in call.op.packet:
+        return _form_only(outputs)
+    exact = torch.linspace(*map(int, ends), call["steps"], dtype=torch.float64, device="cpu").view(points.shape)
+    whole, rounding = exact.round(), 1e-3 + exact.abs().max() * 1e-6 if exact.numel() else 0
+    is_in_doubt = ((exact - whole).abs() <= rounding) & ((points - whole).abs() <= 1 + rounding)
+    return [torch.where(is_in_doubt, whole.long(), points.long())]
 
 
 def _form_only(outputs: list[Any]) -> list[Any]:

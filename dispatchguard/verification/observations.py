@@ -123,7 +123,7 @@ def _written(value: Any) -> Any:
 
 
 def example_of(call: Call) -> dict[str, Any]:
-    """The inverse of `policy.examples.call_of`."""
+    """The inverse of `policy.rules.examples.example_call`."""
 
     def is_needed(argument: Argument, value: Any) -> bool:
         if value is None or isinstance(value, torch.Generator):

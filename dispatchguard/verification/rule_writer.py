@@ -13,7 +13,7 @@ import tomli_w
 from packaging.version import Version
 
 from dispatchguard._torch.operators import IMPLICIT
-from dispatchguard._util import printable, write_atomically
+from dispatchguard._util import printable, user_path, write_atomically
 from dispatchguard.errors import GuardError
 from dispatchguard.policy.ops.names import Catalogue
 from dispatchguard.policy.rules.schema import FORMAT, Rule
@@ -71,7 +71,7 @@ class RuleFile:
     """Can be written again and again. A file that was there before is kept as `NAME.bak`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path, "cannot write the rules")
         self.backup: Path | None = None
         self._is_ours = False
         folder = self.path.resolve().parent

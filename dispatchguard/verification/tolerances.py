@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from dispatchguard.intercept.state import raise_if_from_user
 from dispatchguard.policy.ops.call import Call, dtype_name
+from dispatchguard.policy.ops.subscripts import is_elementwise
 
 # By significant bits. Each is far above honest rounding and far below a kernel that has gone wrong.
 _TOLERANCES = {52: 1e-6, 23: 2e-4, 10: 1e-2, 7: 5e-2}
@@ -16,8 +18,11 @@ _COARSEST = 0.3
 _LEAST_GROSS = 0.02
 _FALSE_ALARM_ODDS = 1e-9
 _ROUNDING_OF_DRAWS = 0.05
-_VARIED = 16
+_MARGIN = 8
+VARIED = 16  # fewer random draws than this say nothing
 _MAX_DRAWS = 1 << 16
+_TYPICAL_OF = 1021  # elements
+_WRITE_ROUNDING = 4  # steps, of a value that a small change is added to
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -35,13 +40,30 @@ def as_double(tensor: Tensor) -> Tensor:
 
 def typical(tensor: Tensor) -> float:
     """The median magnitude, which neither zeros nor a mask's huge values can move."""
-    sizes = as_double(thinned(tensor)).abs()
-    sizes = sizes[sizes.isfinite() & (sizes > 0)]
-    return float(sizes.median()) if sizes.numel() else 0.0
+    for count in (_TYPICAL_OF, tensor.numel()):
+        sizes = as_double(thinned(tensor, count)).abs()
+        if (sizes := sizes[sizes.isfinite() & (sizes > 0)]).numel():
+            return float(sizes.median())
+    return 0.0
 
 
-def thinned(tensor: Tensor) -> Tensor:
-    return tensor.flatten()[:: tensor.numel() // _MAX_DRAWS | 1]
+def thinned(tensor: Tensor, count: int = _MAX_DRAWS) -> Tensor:
+    return tensor.flatten()[:: tensor.numel() // max(count, 1) | 1]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In a dtype that the CPU has every op for."""
+    is_narrow = is_inexact(tensor.dtype) and (tensor.element_size() < 4 or tensor.dtype == torch.complex32)
+    return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32) if is_narrow else tensor
+
+
+def shows_change(after: Tensor, before: Tensor) -> Tensor:
+    """A mask of the elements where losing the write could not pass for rounding."""
+    if not is_inexact(after.dtype):
+        return after != before
+    rounding = min(4 * _MARGIN * epsilon_of([after.dtype]), 0.25)
+    after, before = widened(after), widened(before)
+    return ~((after - before).abs() <= rounding * after.abs()) & after.isfinite()
 
 
 def form_difference(actual: Tensor, expected: Tensor) -> str | None:
@@ -52,20 +74,30 @@ def form_difference(actual: Tensor, expected: Tensor) -> str | None:
 
 
 def far_elements(
-    actual: Tensor, expected: Tensor, epsilon: float, slack: Tensor | float = 0.0, is_strict: bool = True
+    actual: Tensor,
+    expected: Tensor,
+    epsilon: float,
+    slack: Tensor | float = 0.0,
+    is_strict: bool = True,
+    before: Tensor | None = None,
 ) -> Tensor:
-    """A mask of the elements that differ by more than rounding at `epsilon`, and `slack`, can explain."""
+    """A mask of the elements that differ by more than rounding at `epsilon`, and `slack`, can explain.
+
+    Given what an in-place op found `before`, what it changed must be right too, however small beside what it left.
+    """
     if not is_inexact(actual.dtype):
         return actual != expected
-    tolerance = _TOLERANCES.get(round(-math.log2(max(epsilon, epsilon_of([actual.dtype])))), _COARSEST)
+    own_epsilon, flushed = epsilon_of([actual.dtype]), torch.finfo(actual.dtype).tiny
+    tolerance = _TOLERANCES.get(round(-math.log2(max(epsilon, own_epsilon))), _COARSEST)
     if not is_strict:
         tolerance = min(max(4 * tolerance, _LEAST_GROSS), _COARSEST)
-    flushed = torch.finfo(actual.dtype).tiny
-    if min(actual.element_size(), expected.element_size()) < 4 or actual.dtype == torch.complex32:
-        wide = torch.complex64 if actual.is_complex() else torch.float32
-        actual, expected = actual.to(wide), expected.to(wide)
-    bound = (expected.abs() + typical(expected)) * tolerance + flushed + slack
-    is_near = ((actual - expected).abs() <= bound) & expected.isfinite()
+    actual, expected = widened(actual), widened(expected)
+    bound = expected.abs().add_(typical(expected)).mul_(tolerance)
+    if before is not None:
+        change = (expected - widened(before)).abs()
+        rounding = _WRITE_ROUNDING * own_epsilon * expected.abs()
+        bound = torch.fmin(bound, (change + typical(change)) * tolerance + rounding)
+    is_near = ((actual - expected).abs() <= bound.add_(flushed + slack)) & expected.isfinite()
     if actual.is_complex():  # no two libraries agree on which part of a complex infinity is NaN
         return ~(is_near | ~(actual.isfinite() | expected.isfinite()))
     return ~(is_near | (actual == expected) | (actual.isnan() & expected.isnan()))
@@ -80,19 +112,15 @@ def describe(far: Tensor, actual: Tensor, expected: Tensor) -> str | None:
     return f"{int(far.sum())} of {far.numel()} elements differ, such as {got:{style}} for the CPU's {wanted:{style}}"
 
 
-def value_difference(actual: Tensor, expected: Tensor, epsilon: float) -> str | None:
-    return describe(far_elements(actual, expected, epsilon), actual, expected)
-
-
 def distribution_difference(actual: Tensor, expected: Tensor) -> str | None:
     """Whether two sets of random draws can have come from one distribution, by the Kolmogorov-Smirnov test."""
     got, wanted = (as_double(thinned(tensor)).real.sort().values for tensor in (actual, expected))
     if not (count := got.numel()):
         return None
     if got.isnan().any() or wanted.isnan().any():
-        is_new = got.isnan().all() and not wanted.isnan().any() and count >= _VARIED
+        is_new = got.isnan().all() and not wanted.isnan().any() and count >= VARIED
         return "every random draw is NaN" if is_new else None
-    if got[0] == got[-1] and wanted.unique().numel() >= max(_VARIED, count // 2):
+    if got[0] == got[-1] and wanted.unique().numel() >= max(VARIED, count // 2):
         return f"every random draw is {got[0].item():.6g}"
     points = torch.cat([got, wanted])
     gap = (torch.searchsorted(got, points, right=True) - torch.searchsorted(wanted, points, right=True)).abs().max()
@@ -103,8 +131,7 @@ def distribution_difference(actual: Tensor, expected: Tensor) -> str | None:
 
 _PRODUCTS = ("mm", "mv", "dot", "linear", "attention", "lstm", "dist")
 _TF32 = 2.0**-10
-_TRIALS = 3
-_MARGIN = 8
+_TRIALS = 8
 
 
 def _working_epsilon(call: Call, result: torch.dtype) -> float:
@@ -125,12 +152,25 @@ def _in_double(call: Call, nudge: Callable[[Tensor], Tensor] = lambda tensor: te
     return wide
 
 
+def _row_medians(sizes: Tensor) -> Tensor:
+    """Of the sizes above zero. One large element cannot move them, and one wild row moves only its own."""
+    if not sizes.dim():
+        return sizes
+    rows = sizes if sizes.shape[-1] > 1 else sizes.flatten()
+    return rows.masked_fill(rows == 0, torch.nan).nanmedian(-1, keepdim=True).values.nan_to_num(0)
+
+
 def beyond_rounding(
-    call: Call, actual: Tensor, expected: Tensor, run: Callable[[Call], Tensor], is_strict: bool = True
+    call: Call,
+    actual: Tensor,
+    expected: Tensor,
+    run: Callable[[Call], Tensor],
+    is_strict: bool = True,
+    before: Tensor | None = None,
 ) -> Tensor:
     """A mask of the wrong elements. `run` gives the CPU's counterpart of `actual` for a call."""
     epsilon = _working_epsilon(call, actual.dtype)
-    far = far_elements(actual, expected, epsilon, 0.0, is_strict)
+    far = far_elements(actual, expected, epsilon, 0.0, is_strict, before)
     if not is_inexact(actual.dtype) or not far.any():
         return far
     generator = torch.Generator("cpu").manual_seed(0)
@@ -139,16 +179,20 @@ def beyond_rounding(
         noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
         return tensor * (1 + 2 * epsilon * (2 * noise - 1))
 
+    # A formula such as 1 + tanh(x) loses a small result in the rounding of its terms.
+    floor = epsilon * min([1.0, *(typical(tensor) for tensor in call.operands if is_inexact(tensor.dtype))])
     try:
         exact = as_double(run(_in_double(call)))
-        shifts = [_MARGIN * (run(_in_double(call, nudge)) - exact) for _ in range(_TRIALS)]
-    except (RuntimeError, TypeError):
-        return far
-    own_error = 2 * (as_double(expected) - exact).abs().nan_to_num(0, 0, 0)
-    slack = torch.stack(shifts).abs().nan_to_num(0, 0, 0).amax(0) + own_error
-    if "pointwise" not in call.op.tags:  # a few trials can miss one element's spread, but not that of all
-        slack = slack + slack.square().mean().sqrt() + own_error.max()
-    # A formula such as 1 + tanh(x) loses a small result in the rounding of its terms.
-    sizes = [typical(tensor) for tensor in call.operands if is_inexact(tensor.dtype)]
-    slack = slack + epsilon * min([1.0, *sizes])
-    return far & far_elements(actual, exact.to(actual.dtype), epsilon, slack, is_strict)
+        own_error = 2 * (as_double(expected) - exact).abs().nan_to_num(0, 0, 0)
+        spread = torch.zeros_like(own_error)
+        for _ in range(_TRIALS):
+            shift = (run(_in_double(call, nudge)) - exact).abs().nan_to_num(0, 0, 0)
+            slack = _MARGIN * (spread := torch.maximum(spread, shift)) + own_error
+            if not is_elementwise(call.op):  # a few trials can miss one element's spread, but not that of its row
+                slack = slack + _row_medians(slack) + 2 * _row_medians(own_error)
+            far &= far_elements(actual, exact.to(actual.dtype), epsilon, slack + floor, is_strict, before)
+            if not far.any():
+                break
+    except (RuntimeError, TypeError) as error:
+        raise_if_from_user(error)
+    return far

@@ -16,6 +16,7 @@ from dispatchguard._torch.patching import Args, Kwargs
 from dispatchguard.graphs.compile.eager_op import frame_at
 from dispatchguard.intercept.active import active_engine
 from dispatchguard.intercept.mode.mode import GuardMode
+from dispatchguard.intercept.state import thread
 from dispatchguard.policy.decide import Verdict
 from dispatchguard.policy.ops.call import NUMBERS
 from dispatchguard.report.events import Location
@@ -52,7 +53,6 @@ class Runner:
     def __init__(self, applied: list[Applied], repeats: bool) -> None:
         self._applied = applied
         self._repeats = repeats
-        self._clean: set[Hashable] = set()
 
     def run(self, compiled: Callable[..., Any], _: object, args: Args, kwargs: Kwargs) -> Any:
         if (engine := active_engine()) is None:
@@ -61,14 +61,16 @@ class Runner:
             frame_at(where)(partial(engine.recorder.record, op, verdict.entry, verdict.action, verdict.detail))
         if not self._repeats or engine.options.verify or mode_depth() != 1 or type(mode_at(0)) is not GuardMode:
             return compiled(*args, **kwargs)
-        kind = engine.caches, _unchecked_by_dynamo(args)
-        if kind in self._clean:
+        kind, clean = (self, _unchecked_by_dynamo(args)), engine.caches.clean_graphs
+        if kind in clean:
             with modes_lifted():
                 return compiled(*args, **kwargs)
-        before = engine.caches.unclear_calls
+        watch = thread.watch()
         result = compiled(*args, **kwargs)
-        if engine.caches.unclear_calls == before and len(self._clean) < _MAX_REMEMBERED:
-            self._clean.add(kind)
+        if not watch.saw():
+            if len(clean) >= _MAX_REMEMBERED:
+                clean.clear()
+            clean.add(kind)
         return result
 
 

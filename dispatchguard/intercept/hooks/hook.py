@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from types import CodeType, FunctionType
 from typing import Any, Protocol
 
@@ -13,14 +13,14 @@ from dispatchguard._torch.operators import Operator, find_operator, has_kernel, 
 from dispatchguard._torch.registration import KERNEL_WAS_REMOVED, kernel_for
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.hooks.wrapped_numbers import TENSOR_OVERLOADS, call_tensor_overload
-from dispatchguard.intercept.op_cache import FastPath, key_of
+from dispatchguard.intercept.op_cache import Clearance, FastPath, key_of
 from dispatchguard.intercept.state import raise_if_from_user, thread
 from dispatchguard.policy.ops.call import NUMBERS, Call, with_wrapped_numbers
 from dispatchguard.policy.ops.roles import ALLOCATIONS
 from dispatchguard.policy.ops.signatures import (
     EXACT,
     PLACES,
-    SIGNATURE,
+    SHAPE,
     Grain,
     compile_function,
     key_function,
@@ -31,7 +31,7 @@ from dispatchguard.policy.ops.signatures import (
 _FAST_PATH = """def generated(*args, **kwargs):
     try:
         {}
-        run = known(key)
+        run = known(key) or by_class(key, args, kwargs)
         if type(run) is dict:
             run = run.get(metadata(args, kwargs))
     except Exception as error:
@@ -44,6 +44,7 @@ _FAST_PATH = """def generated(*args, **kwargs):
     except Exception as error:
         return retry(args, kwargs, error)
 """
+_BY_CLASS = " or by_class(key, args, kwargs)"
 # A program uses few of the ops, so a hook gets its own code at its first call.
 _FIRST_CALL = never_compiled(compile_function("def generated(*args, **kwargs): return handle(args, kwargs)", {}))
 _kept_at_exit: list[Any] = []
@@ -52,7 +53,8 @@ _kept_at_exit: list[Any] = []
 @cache
 def _fast_path_of(op: Operator, grain: Grain) -> tuple[CodeType, dict[str, Any]]:
     statements, names = key_source(op, grain)
-    function = never_compiled(compile_function(_FAST_PATH.format("\n        ".join(statements)), {}))
+    source = _FAST_PATH.format("\n        ".join(statements))
+    function = never_compiled(compile_function(source.replace(_BY_CLASS, "") if grain is PLACES else source, {}))
     helpers = {"metadata": key_function(op, EXACT), "mode_depth": mode_depth, "raise_if_from_user": raise_if_from_user}
     return function.__code__, names | helpers
 
@@ -103,14 +105,15 @@ class Hook:
         self._kernel = (
             partial(call_tensor_overload, self.name) if is_rewritten else partial(self._original, key_set(self._key))
         )
-        code, names = _fast_path_of(op, SIGNATURE)
-        self.function.__globals__.update(names, known=self.fast_path.get, retry=self._retry)
+        code, names = _fast_path_of(op, SHAPE)
+        path = self.fast_path
+        self.function.__globals__.update(names, known=path.get, by_class=path.by_class, retry=self._retry)
         self.op, self.function.__code__ = op, code
 
     def settle(self, is_settled: bool) -> None:
         """A settled hook tells calls apart by PLACES alone, until one comes that it does not know."""
         self._is_settled = is_settled
-        self.function.__code__ = _fast_path_of(self.op, PLACES if is_settled else SIGNATURE)[0]
+        self.function.__code__ = _fast_path_of(self.op, PLACES if is_settled else SHAPE)[0]
 
     def _handle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_settled:
@@ -134,14 +137,15 @@ class Hook:
         call = Call(self.op, args, kwargs).readable()
         self._table.note_call(call)
         engine = self._table.engine_for(call)
-        return self.run_cleared(call, None) if engine is None else engine.handle(call, self)
+        return self.run_cleared(call, None, None) if engine is None else engine.handle(call, self)
 
     def note_new_signature(self) -> None:
         self._table.hook_trusted_ops()  # the program has moved on, and they may meet new ones too
 
-    def run_cleared(self, call: Call, engine: Engine | None) -> Any:
+    def run_cleared(self, call: Call, engine: Engine | None, clearance: Clearance | None) -> Any:
         engines = self._table.engines_behind(self)
-        if engines and None not in (grains := {each.clearance(call) for each in engines}):
+        clearances = [clearance if each is engine else each.clearance(call, self) for each in engines]
+        if engines and None not in clearances:
             for each in engines:
                 each.caches[call.op].lend_to(self.fast_path)
             run = self._runner(call)
@@ -149,10 +153,7 @@ class Hook:
                 self.fast_path.add(key_of(call, PLACES), run)
             if (count := self._table.count_call(self)) is not None:
                 run = _counted(run, count)
-            if EXACT in grains:
-                self.fast_path.add_exact(key_of(call, SIGNATURE), key_of(call, EXACT), run)
-            else:
-                self.fast_path.add(key_of(call, SIGNATURE), run)
+            self.fast_path.admit(call, reduce(Clearance.meet, filter(None, clearances)), run)
         return self.redispatch(call) if engine is None else engine.run_on_device(call, self)
 
     def _runner(self, call: Call) -> Callable[..., Any]:

@@ -12,13 +12,13 @@ from dispatchguard._torch import dispatch
 from dispatchguard._torch.dispatch import mode_depth, never_compiled, pop_mode, push_mode, set_key_excluded
 from dispatchguard._torch.operators import Operator, OpOverload, operator_of
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.op_cache import key_of
+from dispatchguard.intercept.op_cache import Clearance
 from dispatchguard.intercept.state import raise_if_from_user, thread
 from dispatchguard.policy.composites import repeats_its_inner_calls
 from dispatchguard.policy.decide import involves_device
 from dispatchguard.policy.ops.call import NUMBERS, Call, with_wrapped_numbers
 from dispatchguard.policy.ops.roles import Role
-from dispatchguard.policy.ops.signatures import EXACT, SIGNATURE, KeyFunction, key_function
+from dispatchguard.policy.ops.signatures import EXACT, SHAPE, KeyFunction, key_function
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _RESTORABLE = dispatch.AUTOCAST | dispatch.VERSION_COUNTING
@@ -28,9 +28,9 @@ _REDISPATCH: Any = object()  # on the fast path, in place of a function: the cal
 
 class _Entry(NamedTuple):
     run: Callable[..., Any]
-    signature: KeyFunction | None = None  # None: the op is unguarded
+    shape: KeyFunction | None = None  # None: the op is unguarded
     metadata: Any = None
-    known: Any = None  # looks a signature up in the fast path
+    path: Any = None  # the op's FastPath
     keys: tuple[Any, ...] = ()  # to switch on
 
 
@@ -43,12 +43,12 @@ class GuardMode(dispatch.QuietMode):
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
         try:
-            run, signature, metadata, known, keys = self._entries[id(func)]
+            run, shape, metadata, path, keys = self._entries[id(func)]
         except KeyError:
             if not isinstance(func, OpOverload):
                 return self._higher_order(func, args, kwargs or {})
-            run, signature, metadata, known, keys = self._entry_for(operator_of(func))
-        if signature is None:
+            run, shape, metadata, path, keys = self._entry_for(operator_of(func))
+        if shape is None:
             try:
                 return run(*args, **kwargs)
             except RuntimeError:
@@ -60,7 +60,7 @@ class GuardMode(dispatch.QuietMode):
         if types:
             return NotImplemented  # the subclass unwraps itself with this mode on
         try:
-            run = known(signature(args, kwargs))
+            run = path.get(key := shape(args, kwargs)) or path.by_class(key, args, kwargs)
             if type(run) is dict:
                 run = run.get(metadata(args, kwargs))
         except Exception as error:
@@ -86,8 +86,8 @@ class GuardMode(dispatch.QuietMode):
         else:
             run = op.run if op.takes_numbers else op.run_boxed
             run = _as_tracked_view(run) if role is Role.COMPOSITE_IMPLICIT and op.is_view else run
-            functions = key_function(op, SIGNATURE), key_function(op, EXACT)
-            entry = _Entry(run, *functions, cache.mode_path.get, _lazy_bits_for(op, role))
+            functions = key_function(op, SHAPE), key_function(op, EXACT)
+            entry = _Entry(run, *functions, cache.mode_path, _lazy_bits_for(op, role))
         self._entries[id(op.overload)] = entry
         return entry
 
@@ -101,28 +101,23 @@ class GuardMode(dispatch.QuietMode):
     def note_new_signature(self) -> None:
         """The mode trusts no op."""
 
-    def run_cleared(self, call: Call, engine: Engine) -> Any:
-        op = call.op
-        if (grain := engine.clearance(call)) is None:
-            engine.caches.note_unclear_call()
+    def run_cleared(self, call: Call, engine: Engine, clearance: Clearance | None) -> Any:
+        if clearance is None:
             return engine.run_on_device(call, self)
-        cache, signature = engine.caches[op], key_of(call, SIGNATURE)
+        op, cache = call.op, engine.caches[call.op]
         run = (self._entries.get(id(op.overload)) or self._entry_for(op)).run
         if cache.rules.role not in _COMPOSITES:
             needs_redispatch = op.writes_lists or (not op.takes_numbers and _has_numbers(call))
         elif repeats_its_inner_calls(op) and _may_use_device(call) and not _has_numbers(call):
             # If every call inside is cleared, then they will be for the same metadata again.
-            metadata, before = key_of(call, EXACT), engine.caches.unclear_calls
+            watch = thread.watch()
             result = engine.run_on_device(call, self)
-            if engine.caches.unclear_calls == before:
-                cache.mode_path.add_exact(signature, metadata, run)
+            if not watch.saw():
+                cache.mode_path.admit(call, clearance._replace(is_exact=True), run)
             return result
         else:
             needs_redispatch = not repeats_its_inner_calls(op) or _may_use_device(call) or _has_numbers(call)
-        if grain is EXACT:
-            cache.mode_path.add_exact(signature, key_of(call, EXACT), _REDISPATCH if needs_redispatch else run)
-        else:
-            cache.mode_path.add(signature, _REDISPATCH if needs_redispatch else run)
+        cache.mode_path.admit(call, clearance, _REDISPATCH if needs_redispatch else run)
         return engine.run_on_device(call, self)
 
     def redispatch(self, call: Call) -> Any:

@@ -1,8 +1,9 @@
 """Keys that stand for a call's metadata, at four grains.
 
 - EXACT: all that `decide` can read.
-- SIGNATURE: dtypes, layouts, flags, and sizes to the nearest power of two.
-- CHECKED: the same with wider size classes, so that a growing cache soon stops making new ones.
+- SHAPE: the same, but for the exact offsets and the values of fractions. Each is checked once, while there is time.
+- SIGNATURE: a class of shapes. It has dtypes, layouts and flags, and what kernels branch on in sizes and integers: being
+  1, alignment, and the nearest powers of two. Calls of one SHAPE have one SIGNATURE.
 - PLACES: flags, and which tensors are on the CPU. That is all that matters of a trusted op once it has been checked.
 
 They are computed for every op of a model, so each is straight-line Python made from the op's schema. Nothing from a
@@ -13,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache
-from math import prod
+from math import gcd, inf, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,8 @@ KeyFunction = Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
 MODES = frozenset({"reduction", "mode", "interpolation_mode", "padding_mode"})
 _FLAG_NAMES = MODES | {"dim", "groups"}
 _FLAG_TYPES = ("bool", "str", "ScalarType", "MemoryFormat", "Device", "Layout")
-_MAX_STRIDE_ORDERS = 4096
+_MAX_NAMED = 4096
+_ALIGNMENT = 8  # in elements
 
 
 class Grain(NamedTuple):
@@ -37,38 +39,72 @@ class Grain(NamedTuple):
 
     tensor: str
     tensors: str  # about a list of `tensor` expressions, `{1}`
-    size: str  # about a number of bytes or elements
+    size: str  # about a number of elements
 
 
-_LAYOUT = "{0}.is_contiguous() or ORDERS[{0}.stride()], not {0}.storage_offset(), {0}.is_cpu"
+_ALIGNED = f"gcd(offset, {_ALIGNMENT})"
 EXACT = Grain("{0}.dtype, {0}.shape, {0}.stride(), {0}.storage_offset(), {0}.is_cpu", "tuple({1})", "")
-# `nbytes`, since torch.jit.trace records `numel`. A set, so that a thousand parameters make few signatures.
-SIGNATURE = Grain(
-    "{0}.dtype, {0}.ndim, {0}.nbytes.bit_length(), " + _LAYOUT,
-    "frozenset({1}), len({0}).bit_length()",
+SHAPE = Grain(
+    f"{{0}}.dtype, {{0}}.shape, {{0}}.stride(), (offset := {{0}}.storage_offset()) and ({_ALIGNED}, "
+    "offset.bit_length()), {0}.is_cpu",
+    "tuple({1})",
     "{0}.bit_length()",
 )
-CHECKED = Grain(
-    "{0}.dtype, {0}.ndim, size_class({0}.nbytes), " + _LAYOUT, "sorted(set(map(repr, {1})))", "size_class({0})"
+# A set for a list, so that a thousand parameters make few signatures.
+SIGNATURE = Grain(
+    "{0}.dtype, SIZES[{0}.shape], {0}.is_contiguous() or ORDERS[{0}.stride()], "
+    f"(offset := {{0}}.storage_offset()) and {_ALIGNED}, {{0}}.is_cpu",
+    "frozenset({1}), len({0}).bit_length()",
+    "{0}.bit_length()",
 )
 PLACES = Grain("{0}.is_cpu", "frozenset({1})", "None")
 
 
-class _StrideOrders(dict[tuple[int, ...], str]):
-    """Names a layout by its dimensions, slowest first, those that are expanded, and whether any has unit stride."""
+class _Names(dict[tuple[int, ...], Hashable]):
+    """A cache of a function of sizes or strides, which costs one subscript."""
 
-    def __missing__(self, strides: tuple[int, ...]) -> str:
-        if len(self) > _MAX_STRIDE_ORDERS:
+    def __init__(self, name: Callable[[tuple[int, ...]], Hashable]) -> None:
+        self._name = name
+
+    def __missing__(self, numbers: tuple[int, ...]) -> Hashable:
+        if len(self) > _MAX_NAMED:
             self.clear()
-        dims = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
-        name = " ".join(str(dim) if strides[dim] else f"{dim}=0" for dim in dims) + " gaps" * (1 not in strides)
-        return self.setdefault(strides, name)
+        return self.setdefault(numbers, self._name(numbers))
 
 
-def _size_class(count: int) -> int:
-    """Steps of 16 times up to 2^28, and of 2 times where 32-bit offsets fail."""
-    bits = count.bit_length()
-    return bits if bits > 28 else -(-bits // 4) * 4
+def _stride_order(strides: tuple[int, ...]) -> str:
+    """Names a layout by its dimensions, slowest first, those that are expanded, and whether any has unit stride."""
+    dims = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    return " ".join(str(dim) if strides[dim] else f"{dim}=0" for dim in dims) + " gaps" * (1 not in strides)
+
+
+def _magnitude(count: int) -> int:
+    """Each power of two has a number of its own, and so does each stretch between two of them."""
+    return count and count.bit_length() + (count - 1).bit_length()
+
+
+def _size_class(shape: tuple[int, ...]) -> str:
+    alignments = (gcd(size, _ALIGNMENT) for size in shape[-2:])
+    return f"{[*map(_magnitude, shape)]} {[*alignments]} {_magnitude(prod(shape))}"
+
+
+def _notable(number: Any) -> Any:
+    """Whole numbers and halves may choose a kernel, as in `pow`. Other fractions change from step to step."""
+    if isinstance(number, list | tuple):
+        return tuple(map(_notable, number))
+    if type(number) is float:
+        return float if number * 2 % 1 > 0 or number != number else (number,)
+    return complex if type(number) is complex else number if type(number) is not bool else str(number)
+
+
+def _number_class(number: Any) -> Any:
+    if isinstance(number, list | tuple):
+        return tuple(map(_number_class, number))
+    if type(number) is int:
+        return _magnitude(number) if number >= 0 else -_magnitude(-number)
+    if type(number) is float and number.is_integer():
+        return float, _number_class(int(number))
+    return _notable(number) if type(number) is not float or not 1 < abs(number) < inf else float
 
 
 def _frozen(value: Any) -> Any:
@@ -79,11 +115,14 @@ def _frozen(value: Any) -> Any:
 NAMES: dict[str, Any] = {
     "PLAIN": frozenset({Tensor, torch.nn.Parameter}),
     "BARE": frozenset({type(None), bool, int, float, complex}),
-    "ORDERS": _StrideOrders(),
+    "ORDERS": _Names(_stride_order),
+    "SIZES": _Names(_size_class),
     "default_dtype": torch.get_default_dtype,
     "frozen": _frozen,
+    "gcd": gcd,
+    "notable": _notable,
+    "number_class": _number_class,
     "prod": prod,
-    "size_class": _size_class,
     "tracing_state": tracing_state,
 }
 
@@ -129,20 +168,24 @@ def _part(op: Operator, argument: Argument, grain: Grain, facts: str, value: str
         return as_tuple
     if is_flag(argument):
         return as_tuple if is_list else value
+    is_number = any(word in argument.type for word in ("int", "float", "number", "complex"))
     if grain is EXACT:
-        is_data = any(word in argument.type for word in ("int", "float", "number", "complex"))
-        return None if not is_data else f"frozen({value})" if is_list else f"type({value}), {value}"
+        return None if not is_number else f"frozen({value})" if is_list else f"type({value}), {value}"
     if argument.name == "size" and holds_size(op):
-        return f"len({value}), {grain.size.format(f'prod({value})')}"
-    if (op.packet, argument.name) == ("aten.arange", "end") and grain is CHECKED:
-        return grain.size.format(f"int({value})")
-    return f"type({value})" if "number" in argument.type else None
+        exact = f", tuple({value})" if grain is SHAPE and not op.takes_device else ""
+        return f"len({value}), {grain.size.format(f'prod({value})')}{exact}"
+    # A factory launches no kernel itself, so only the types of its numbers matter.
+    if grain is PLACES or op.takes_device or not is_number:
+        return f"type({value})" if "number" in argument.type else None
+    if grain is SIGNATURE:
+        return f"number_class({value})"
+    return f"notable({value})" if "int" not in argument.type else as_tuple if is_list else value
 
 
 def key_source(op: Operator, grain: Grain) -> tuple[list[str], dict[str, Any]]:
     """Statements that set `key` from `args` and `kwargs`, and the names that they use.
 
-    They raise for a tensor that has no strides.
+    They raise for a tensor that has no strides, and while torch.jit.trace is recording.
     """
     facts = grain.tensor
     for key, fact in (("Conjugate", "is_conj"), ("Negative", "is_neg")):
@@ -151,8 +194,8 @@ def key_source(op: Operator, grain: Grain) -> tuple[list[str], dict[str, Any]]:
 
     def statements() -> Iterator[str]:
         parts = ["default_dtype()"] if op.takes_device else []
-        if grain is EXACT:
-            yield "if tracing_state(): return None"  # torch.jit.trace would record `shape`
+        if grain is not PLACES and op.tensor_arguments:
+            yield "if tracing_state(): raise LookupError"  # torch.jit.trace would record `shape`
         for at, argument in enumerate(op.arguments.values()):
             if part := _part(op, argument, grain, facts, f"a{at}"):
                 parts.append(part)

@@ -41,8 +41,7 @@ def _equal_out_form(op: Operator) -> Operator | None:
 def key_of(call: Call, transfer: HostTransfer) -> Key | None:
     if (out_form := _equal_out_form(call.op)) is None or transfer.convert or not call.is_strided:
         return None
-    metadata = key_function(call.op, EXACT)(call.args, call.kwargs)
-    return None if metadata is None else (out_form, metadata, torch.get_default_dtype())
+    return out_form, key_function(call.op, EXACT)(call.args, call.kwargs), torch.get_default_dtype()
 
 
 def remember(key: Key, call: Call, result: Any) -> None:

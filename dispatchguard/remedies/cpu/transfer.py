@@ -22,7 +22,9 @@ _ALIGNMENT = 16
 _CPU = torch.device("cpu")
 
 
-class _Use(NamedTuple):
+class Use(NamedTuple):
+    """The bytes that one tensor of a call reaches."""
+
     tensor: Tensor
     start: int  # byte range in the storage
     stop: int
@@ -73,7 +75,7 @@ class HostTransfer:
     def _host_tensors(self, call: Call, ready: dict[int, Tensor], may_alias: bool) -> dict[int, Tensor]:
         hosts = dict(ready)
         aliases: dict[int, torch.UntypedStorage | None] = {}
-        to_copy: dict[int, list[_Use]] = {}
+        to_copy: dict[int, list[Use]] = {}
         if call.op.namespace != "aten":
             # An alias cannot grow. ATen's ops find that out before they write and can start again, unlike others.
             aliases = {storage_id(t): None for each, t in call.tensors if each.written and t.layout is torch.strided}
@@ -90,11 +92,11 @@ class HostTransfer:
                 if (key := storage_id(tensor)) not in aliases:
                     aliases[key] = self._alias(tensor) if may_alias else None
                 if (storage := aliases[key]) is None:
-                    to_copy.setdefault(key, []).append(_use(call, argument, tensor))
+                    to_copy.setdefault(key, []).append(use_of(call, argument, tensor))
                 else:
                     hosts[id(tensor)] = raw_bytes.tensor_over(storage, raw_bytes.byte_offset(tensor), tensor)
         for uses in to_copy.values():
-            for group in _overlapping(uses):
+            for group in overlapping(uses):
                 hosts.update(self._fetch(group))
         return hosts
 
@@ -110,7 +112,7 @@ class HostTransfer:
             self._is_idle = self.has_aliased = True
         return self._is_idle
 
-    def _fetch(self, uses: list[_Use]) -> Iterator[tuple[int, Tensor]]:
+    def _fetch(self, uses: list[Use]) -> Iterator[tuple[int, Tensor]]:
         """Copies views that overlap as one run of bytes, which keeps their overlap and their strides."""
         start = min(use.start for use in uses) // _ALIGNMENT * _ALIGNMENT
         stop = max(use.stop for use in uses)
@@ -196,14 +198,14 @@ def _for_cpu(call: Call) -> Call:
     return call.replace(device=_CPU) if call.op.takes_device else call
 
 
-def _use(call: Call, argument: Argument, tensor: Tensor) -> _Use:
+def use_of(call: Call, argument: Argument, tensor: Tensor) -> Use:
     start = raw_bytes.byte_offset(tensor)
     stop = start + span(tensor.shape, tensor.stride()) * tensor.element_size()
-    return _Use(tensor, start, stop, not is_overwritten(call, argument), is_written(call, argument))
+    return Use(tensor, start, stop, not is_overwritten(call, argument), is_written(call, argument))
 
 
-def _overlapping(uses: list[_Use]) -> list[list[_Use]]:
-    groups: list[list[_Use]] = []
+def overlapping(uses: list[Use]) -> list[list[Use]]:
+    groups: list[list[Use]] = []
     reach = 0
     for use in sorted(uses, key=lambda use: use.start):
         if not groups or use.start >= reach:

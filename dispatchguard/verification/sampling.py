@@ -20,6 +20,7 @@ TARGET_ELEMENTS = 1 << 17
 MAX_ELEMENTS = 1 << 21
 # One plane of a large image can be more. It is still checked, at the far end, if it is at most half of the call.
 MAX_PLANE_ELEMENTS = 1 << 23
+MAX_REDUCED_ELEMENTS = 1 << 24
 # The time of these grows faster than their size.
 MAX_LINALG_ELEMENTS = 1 << 18
 MAX_SCORES = 1 << 24
@@ -57,7 +58,7 @@ def _cut(part: Slice, axis: Axis, start: int, length: int) -> Slice:
     for at, dim in axis.results.items():
         if isinstance(result := results[at], Tensor) and at not in part.whole and result.numel():
             if not axis.fits(result, dim):
-                if at == 0:  # the others may be notes, in a shape of the device's own
+                if at == 0:  # the others may be saved for the backward op, in a shape of the device's own
                     raise WrongShape(f"the result's shape is {list(result.shape)}, without a dimension of {axis.size}")
                 continue
             results[at] = axis.narrow(result, dim, start, length)
@@ -124,7 +125,20 @@ def _is_affordable(part: Slice, most: int) -> bool:
     call = part.after
     if "attention" in call.op.packet and {"query", "key"} <= call.op.arguments.keys():
         return _size(part) <= most and prod(call["query"].shape[:-1]) * call["key"].shape[-2] <= MAX_SCORES
-    return _size(part) <= (MAX_LINALG_ELEMENTS if "linalg" in call.op.packet else most)
+    if "linalg" in call.op.packet and "vector_norm" not in call.op.packet:
+        return _size(part) <= MAX_LINALG_ELEMENTS
+    # Reducing a whole tensor to a number costs little more than copying it.
+    is_reduction = bool(part.results) and all(each.numel() == 1 for each in tensors_in(part.results))
+    return _size(part) <= (MAX_REDUCED_ELEMENTS if is_reduction else most)
+
+
+def shrunk(call: Call, most: int) -> Call | None:
+    """The call on the near corner of its operands, of at most so many elements. None if it cannot be cut to that."""
+    while (size := elements(call, [])) > most:
+        if (axis := max((each for each in axes_of(call) if each.size > 2), key=lambda a: a.size, default=None)) is None:
+            return call if size <= TARGET_ELEMENTS else None
+        call = narrowed(call, axis, 0, max(axis.size * most // size, 2))
+    return call
 
 
 def slices_of(call: Slice) -> Iterator[Slice]:

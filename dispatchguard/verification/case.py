@@ -1,0 +1,162 @@
+"""The check of one call, from its first trial to what is concluded and how the call goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from dispatchguard.intercept import threads
+from dispatchguard.intercept.checker import NOT_RUN, Kernel, Outcome, Remedy
+from dispatchguard.intercept.state import FALLBACK, REMEDY, thread
+from dispatchguard.policy.ops.call import Call
+from dispatchguard.remedies.cpu.rng import uses_randomness
+from dispatchguard.report.location import users_line
+from dispatchguard.verification import large_values
+from dispatchguard.verification.cross_check import FAILED, CrossCheck, Scrutiny, Trial
+from dispatchguard.verification.examination import Examination, Suspicion, Values
+from dispatchguard.verification.findings import Finding
+from dispatchguard.verification.keys import Keys
+from dispatchguard.verification.memory import Memory, described
+from dispatchguard.verification.mending import verdict_for, with_remedy
+from dispatchguard.verification.private_copies import hand_over
+
+PROVES_LITTLE = "its values have proved nothing so far"
+NO_VALUES_TELL = "no values make its result tell a wrong kernel from a right one"
+_REPEATS, _REPEATS_FOR_ALL = 4, 2000  # in which a wrong answer must show again
+_PASSES_TO_LIFT = 4
+
+Conclusion = tuple[Literal["healthy", "unchecked", "inconclusive"], str]
+
+
+@dataclass
+class Case:
+    """Clears the call only if a wrong kernel would have shown, and condemns it only if it is wrong twice."""
+
+    call: Call
+    keys: Keys
+    memory: Memory
+    scrutiny: Scrutiny
+    checks_all: bool
+    interceptor: type
+    kernel: Kernel
+    remedy: Remedy
+    tell: Callable[[Call, Suspicion], object]  # of each wrong answer
+
+    def __post_init__(self) -> None:
+        self._examination = Examination(self.call, self.scrutiny, self.kernel, self._noting)
+        self._watch = thread.watch()
+
+    @cached_property
+    def _seen(self) -> Finding:
+        file, line = users_line()[0]
+        return Finding(self.keys.op, self.keys.signature, "wrong", self.keys.shape, location=f"{file}:{line}")
+
+    @cached_property
+    def _abort(self) -> Finding:
+        return replace(described(self.call, self._seen), kind="aborts", family=self.keys.family, extent=self.keys.extent)
+
+    def _noting(self, values: Values) -> AbstractContextManager[None]:
+        abort = replace(self._abort, key=self.keys.family, family="") if values == "large values" else self._abort
+        return self.memory.findings.noting(abort)
+
+    def run_unchecked(self, conclusion: Conclusion | None, result: Any = NOT_RUN) -> Outcome:
+        """Makes the user's call, unless there is its result. Without a conclusion, only this run is spared a check."""
+        try:
+            result = self._examination.run_for_user(self.call) if result is NOT_RUN else result
+        except Exception as error:
+            return Outcome(error=error, is_untouched=False)
+        keys, memory = self.keys, self.memory
+        memory.findings.note_survival(keys)
+        if conclusion is None:
+            memory.note_tries(keys.shape, keys.signature)
+        elif self._watch.saw(REMEDY, FALLBACK):  # a hook mended an op inside it, which the mode would not see
+            memory.note_tries((keys.shape, self.interceptor), (keys.signature, self.interceptor))
+            memory.tally.meet(keys.op, keys.signature)
+        else:
+            memory.conclude(self.call, keys, *conclusion)
+        return Outcome(result)
+
+    def run(self) -> Outcome:
+        check = self._examination.first_check(self.checks_all)
+        try:
+            trial = self._examination.first_trial(check, self.checks_all)
+        except Exception as error:
+            if check.is_beside and "out of memory" in str(error):
+                return self.run_unchecked(("inconclusive", FAILED))
+            return Outcome(error=error, is_untouched=check.is_beside)
+        if trial.problem:
+            return self._suspect(Suspicion(check, trial.problem, "", trial.is_sliced))
+        result, obstacle = self._result_of(check, trial), trial.obstacle
+        if self.checks_all:  # it clears nothing, so what the values prove does not matter
+            self.memory.tally.meet(self.keys.op, self.keys.signature, obstacle or "")
+            self.memory.tally.uncompared_calls += bool(obstacle)
+            return self.run_unchecked(None, result)
+        if obstacle:
+            return self.run_unchecked(("inconclusive" if obstacle is FAILED else "unchecked", obstacle), result)
+        stand_ins = self._examination.stand_ins_for(trial)
+        conclusion: Conclusion = ("healthy", "") if trial.is_conclusive else ("inconclusive", PROVES_LITTLE)
+        if stand_ins and stand_ins.is_possible and trial.is_sliced and not uses_randomness(self.call):
+            result = NOT_RUN  # making it again is cheaper than holding two large results
+        del check, trial
+        if stand_ins is not None:
+            if isinstance(told := self._examination.on_own_values(stand_ins), Suspicion):
+                return self._suspect(told)
+            if told is not None:
+                untold: Conclusion = ("unchecked", NO_VALUES_TELL) if stand_ins.replaces_all else conclusion
+                conclusion = ("healthy", "") if told else conclusion if conclusion[0] == "healthy" else untold
+            elif stand_ins.is_too_large:
+                conclusion = "inconclusive", PROVES_LITTLE
+        if not self.memory.is_settled(self.keys.family) and large_values.is_worth_trying(self.call):
+            if isinstance(was_tried := self._examination.on_large_values(), Suspicion):
+                return self._suspect(was_tried)
+            if was_tried:
+                self.memory.note_tried_family(self.keys)
+        return self.run_unchecked(conclusion, result)
+
+    def _result_of(self, check: CrossCheck, trial: Trial) -> Any:
+        """The user's own, if the trial has made it."""
+        if trial.result is NOT_RUN or not check.is_beside:
+            return trial.result
+        return thread.run_as_own(partial(hand_over, self.call, trial.ran, trial.result)) if self.checks_all else NOT_RUN
+
+    def _suspect(self, suspicion: Suspicion) -> Outcome:
+        examination, keys, memory = self._examination, self.keys, self.memory
+        confirmed, agreed, runs = examination.repeated(suspicion, _REPEATS_FOR_ALL if self.checks_all else _REPEATS)
+        if confirmed is None and suspicion.values:
+            return self.run_unchecked(("inconclusive", FAILED))  # the user's own result was right
+        if confirmed is None and agreed is not None and threads.has_others():
+            # Another thread may have changed an operand between the device's reading and the CPU's.
+            is_kept = self.checks_all and not uses_randomness(self.call)
+            result = thread.run_as_own(partial(hand_over, self.call, agreed.ran, agreed.result)) if is_kept else NOT_RUN
+            return self.run_unchecked(("inconclusive", PROVES_LITTLE), result)
+        self.tell(self.call, confirmed or suspicion)
+        fault = described(suspicion.check.call if suspicion.values == "large values" else self.call, self._seen)
+        memory.strikes[keys.signature] += 1
+        if (confirmed is None and memory.strikes[keys.signature] < 2) or not examination.is_device_sound():
+            return Outcome(verdict=verdict_for(fault, suspicion.problem))  # this call is mended, and nothing is kept
+        if suspicion.values == "large values":
+            fault = replace(fault, key=keys.family, shows_on="large values")
+        # Stored at once, in case the process ends while a remedy is tried.
+        memory.condemn(keys, fault, suspicion.problem)
+        if confirmed is not None and runs == 1:  # a fault that comes by chance would let any remedy pass
+            if not fault.shows_on and all(isinstance(examination.on_own_values(), Suspicion) for _ in range(2)):
+                fault = replace(fault, shows_on="own values")
+            memory.condemn(keys, fault := with_remedy(fault, confirmed, examination, self.remedy), suspicion.problem)
+        return Outcome(verdict=verdict_for(fault, suspicion.problem))
+
+    def retry(self, fault: Finding) -> Outcome | None:
+        """Tries a fault of an earlier run on the guard's own values. None: it has gone, and is lifted."""
+        examination = self._examination
+        self.memory.problems[fault.key] = ""
+        for _ in range(_PASSES_TO_LIFT):
+            told = examination.on_large_values() if fault.shows_on == "large values" else examination.on_own_values()
+            if told is not True:
+                problem = self.memory.problems[fault.key] = told.problem if isinstance(told, Suspicion) else ""
+                return Outcome(verdict=verdict_for(fault, problem))
+        self.memory.findings.add(Finding(fault.op, fault.key, "lifted"))
+        return None

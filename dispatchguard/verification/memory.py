@@ -1,0 +1,89 @@
+"""What one verifier has concluded in this run, on top of the machine's findings."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Literal
+from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
+
+from dispatchguard.intercept.op_cache import invalidate_all
+from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.target import Target
+from dispatchguard.verification.findings import Finding, Findings
+from dispatchguard.verification.keys import Keys
+from dispatchguard.verification.observations import HEALTHY, Observation, example_of, features_of
+from dispatchguard.verification.tally import Tally
+
+MOST_TRIES = 3  # in each run, of a call that proves nothing
+_MAX_KEYS = 1 << 15
+_MOST_TENSORS = 16  # in an example
+
+_tallies: WeakKeyDictionary[Findings, Tally] = WeakKeyDictionary()
+
+
+def described(call: Call, finding: Finding) -> Finding:
+    """With what a rule could be inferred from."""
+    example = example_of(call) if len(call.tensors) < _MOST_TENSORS else None
+    return replace(finding, features=features_of(call), example=example)
+
+
+class Memory:
+    """Tells what needs no more checks. What was merely tried ends with the run; only a proof reaches the findings."""
+
+    def __init__(self, findings: Findings, target: Target, trusts_earlier_runs: bool) -> None:
+        self.findings = findings
+        self.tally = _tallies.setdefault(findings, Tally(target))
+        self.problems: dict[str, str] = {}  # of the faults that this run has tried, by key; these quote values
+        self.strikes: Counter[str] = Counter()  # wrong answers that did not repeat, by class
+        self._trusts_earlier_runs = trusts_earlier_runs
+        self._tries: Counter[Hashable] = Counter()
+
+    def is_settled(self, key: str, interceptor: type | None = None) -> bool:
+        if self._tries[key] >= MOST_TRIES or self._tries[key, interceptor] >= MOST_TRIES:
+            return True
+        if not self._trusts_earlier_runs or (found := self.findings.settled(key)) is None:
+            return False
+        if found.key == key and (found.kind == "healthy" or found.reason):
+            self.tally.meet(found.op, key, found.reason)
+            self.observe(found)
+        return True
+
+    def note_tries(self, *keys: Hashable, count: int = MOST_TRIES) -> None:
+        if len(self._tries) > _MAX_KEYS:
+            self._tries.clear()
+        for key in keys:
+            self._tries[key] += count
+
+    def conclude(
+        self, call: Call, keys: Keys, kind: Literal["healthy", "unchecked", "inconclusive"], reason: str = ""
+    ) -> None:
+        """Of a call that has run without a fault. An unchecked one with no reason is a mere copy."""
+        self.note_tries(keys.shape, keys.signature, count=1 if kind == "inconclusive" else MOST_TRIES)
+        if kind == "healthy" or reason:
+            self.tally.meet(keys.op, keys.signature, reason)
+        finding, known = Finding(keys.op, keys.signature, kind, keys.shape, reason), self.findings.passes
+        if keys.shape in known and known[keys.shape].kind in (kind, "healthy"):
+            return
+        if kind == "healthy" and not self.findings.settled(keys.signature):  # one example of a class is enough
+            self.observe(finding := described(call, finding))
+        self.findings.add(finding, keys.is_lasting)
+
+    def note_tried_family(self, keys: Keys) -> None:
+        self.note_tries(keys.family)
+        if not self.findings.settled(keys.family):
+            self.findings.add(Finding(keys.op, keys.family, "tried"), keys.is_lasting)
+
+    def condemn(self, keys: Keys, fault: Finding, problem: str) -> None:
+        self.problems[fault.key] = problem
+        self.findings.add(fault, keys.is_lasting)
+        self.tally.meet(keys.op, keys.signature)
+        self.observe(fault, problem)
+        invalidate_all()
+
+    def observe(self, finding: Finding, detail: str = "", kind: str = "") -> None:
+        if finding.features is not None and finding.example is not None:
+            kind = kind or (HEALTHY if finding.kind == "healthy" else finding.kind)
+            self.tally.observations.add(Observation(finding.features, kind, detail, finding.example))
