@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 else:
     Op = OpOverload
 
+# All that a strided tensor has besides its storage: dtype, offset, shape, strides and the two lazy signs.
+Geometry = tuple[torch.dtype, Any, torch.Size, tuple[int, ...], bool, bool]
+
 _MAC_ONLY = "a C function behind torch.mps or torch.backends.mps, which only a Mac build implements"
 _ACCELERATOR = "torch.accelerator asks the device's C++ guard or allocator, which Python cannot supply"
 
@@ -65,7 +68,7 @@ _INCLUDED = key_set("BackendSelect")
 _EXCLUDED = ABOVE_KERNELS | key_set("Python", "PythonTLSSnapshot")
 _AUTOCAST = key_set("AutocastPrivateUse1")
 _NEW_SPARSE = private("ops.aten._sparse_coo_tensor_with_dims_and_tensors.default")
-_SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
+_redispatch_set_storage = private("ops.aten.set_.source_Storage_storage_offset._handle").redispatch_boxed
 
 _ForceKeys = private("_C._ForceDispatchKeyGuard")
 _empty_on_device = private("_C._acc.create_empty_tensor")
@@ -116,6 +119,15 @@ def call_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
     return op.redispatch(_CPU_KEYS, *args, **kwargs)
 
 
+def entry_point_of(op: Op) -> Callable[..., Any]:
+    """What calling the op calls."""
+    return op._op
+
+
+def cpu_kernel_of(op: Op) -> Callable[..., Any]:
+    return functools.partial(op._handle.redispatch_boxed, _CPU_KEYS)
+
+
 def call_sparse_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
     return op.redispatch(_SPARSE_CPU_KEYS, *args, **kwargs)
 
@@ -138,23 +150,25 @@ def aten_ops_registered_for(key: str) -> list[str]:
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
 
 
-def tensor_on_storage(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    """A tensor on the device of `storage`, with the dtype, geometry and lazy signs of `like`."""
-    if storage.device.type == "cpu":
-        tensor = torch.empty(0, dtype=like.dtype, device="cpu")
-        tensor.set_(storage, like.storage_offset(), like.shape, like.stride())
+def geometry_of(tensor: torch.Tensor) -> Geometry:
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+def tensor_on_storage(storage: torch.UntypedStorage, geometry: Geometry, on_host: bool = True) -> torch.Tensor:
+    dtype, offset, shape, strides, is_conj, is_neg = geometry
+    if on_host:
+        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
     else:
-        tensor = _empty_on_device((0,), like.dtype)
-        set_storage(tensor, storage, like)
-    if like.is_conj():
+        _redispatch_set_storage(_CPU_KEYS, tensor := _empty_on_device((0,), dtype), storage, offset, shape, strides)
+    if is_conj:
         _set_conj(tensor, True)
-    if like.is_neg():
+    if is_neg:
         _set_neg(tensor, True)
     return tensor
 
 
 def set_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Tensor) -> None:
-    call_cpu_kernel(_SET_STORAGE, tensor, storage, like.storage_offset(), like.shape, like.stride())
+    _redispatch_set_storage(_CPU_KEYS, tensor, storage, like.storage_offset(), like.shape, like.stride())
 
 
 @functools.cache

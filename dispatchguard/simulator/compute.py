@@ -18,33 +18,8 @@ _MAY_BE_EMPTY = frozenset({"save_mean", "save_invstd", "save_var", "reserve", "o
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
-class HostViews:
-    """The device tensors of one call, each with its view on the host."""
-
-    def __init__(self) -> None:
-        self.pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
-        for known, host in self.pairs:
-            if known is tensor:
-                return host
-        host = memory.lend(tensor)
-        self.pairs.append((tensor, host))
-        return host
-
-    def take_back(self, result: Any) -> Any:
-        if isinstance(result, (list, tuple)):
-            return type(result)(map(self.take_back, result))
-        if not isinstance(result, torch.Tensor):
-            return result
-        for tensor, host in self.pairs:
-            if host is result:
-                return tensor
-        limits.check_storable(result.dtype)
-        for tensor, host in self.pairs:
-            if host.layout is result.layout is torch.strided and host.untyped_storage() is result.untyped_storage():
-                return private.tensor_on_storage(tensor.untyped_storage(), result)
-        return memory.adopt(result)
+# The device tensors of one call, each with its view on the host, by the device tensor's id.
+Loans = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
 
 class Job:
@@ -53,12 +28,13 @@ class Job:
     def __init__(self, op: private.Op, mac: Mac, release: Release, compute: Callable[..., Any] | None = None) -> None:
         schema = private.schema(op)
         self.name: str = schema.name.partition("::")[2]
-        self.compute = compute or op
+        self.compute = compute or private.entry_point_of(op)
         self.names: list[str] = [a.name for a in schema.arguments]
         self.written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
         self.never_empty = set(self.names) - {a.name for a in schema.arguments if a.is_out} - _MAY_BE_EMPTY
         types = {a.name: str(a.type) for a in schema.arguments}
-        self.tensors = {name for name in self.names if "Tensor" in types[name]}
+        self.tensors = [name for name in self.names if "Tensor" in types[name]]
+        self.lend = memory.lend if self.written else memory.lend_as_it_is
         self.on_host = _MAY_BE_ON_HOST | {name for name in self.names if types[name] == "List[Optional[Tensor]]"}
         self.takes_numbers = private.takes_numbers_as_tensors(self.name)
         pointwise = torch.Tag.pointwise in op.tags
@@ -71,11 +47,11 @@ class Job:
         self.result_sizes = limits.RESULT_SIZES.get(self.name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        loan = HostViews()
+        loans: Loans = {}
         arguments = dict(zip(self.names, args, strict=False), **kwargs)
-        self._move_to_host(arguments, loan)
-        fault = self._admit(arguments, loan)
-        positional = [arguments.pop(name) for name in self.names[: len(args)]]
+        self._move_to_host(arguments, loans)
+        fault = self._admit(arguments, loans)
+        positional = [*map(arguments.pop, self.names[: len(args)])]
         try:
             if self.borrows_stream:
                 with generator.as_cpu_default():
@@ -85,19 +61,18 @@ class Job:
         finally:
             # A kernel that fails may already have resized its output, and so freed the old memory.
             if self.written:
-                for tensor, host in loan.pairs:
+                for tensor, host in loans.values():
                     memory.settle(tensor, host)
-        self._inspect(result if isinstance(result, (list, tuple)) else (result,), fault)
-        return loan.take_back(result)
+        return self._take_back(result, loans, fault)
 
-    def _move_to_host(self, arguments: dict[str, Any], loan: HostViews) -> None:
-        for name, value in arguments.items():
-            if name not in self.tensors or value is None:
+    def _move_to_host(self, arguments: dict[str, Any], loans: Loans) -> None:
+        for name in self.tensors:
+            if (value := arguments.get(name)) is None:
                 continue
             if isinstance(value, torch.Tensor):
-                arguments[name] = self._operand(name, value, loan)
+                arguments[name] = self._operand(name, value, loans)
             elif isinstance(value, (list, tuple)):
-                arguments[name] = [item if item is None else self._operand(name, item, loan) for item in value]
+                arguments[name] = [item if item is None else self._operand(name, item, loans) for item in value]
             elif not self.takes_numbers:
                 arguments[name] = self._as_tensor(value, arguments)
         if "device" in self.names:
@@ -105,19 +80,22 @@ class Job:
         if "generator" in self.names:
             arguments["generator"] = generator.checked(arguments.get("generator"))
 
-    def _operand(self, name: str, tensor: torch.Tensor, loan: HostViews) -> torch.Tensor:
-        if tensor.device != memory.device():
+    def _operand(self, name: str, tensor: torch.Tensor, loans: Loans) -> torch.Tensor:
+        if tensor.is_cpu or tensor.is_meta:
             if tensor.is_cpu and (name in self.on_host or (tensor.dim() == 0 and name not in self.written)):
                 return tensor
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
                 f"mps:0 and {tensor.device}!"
             )
-        limits.check_computable(tensor.dtype)
+        if tensor.dtype in limits.ABSENT_DTYPES:
+            limits.check_computable(tensor.dtype)
         self.check_shape(tensor.shape)
         if not self.survives_empty and tensor.numel() == 0 and name in self.never_empty:
             raise limits.abort(f"{name!r} is an empty operand", self.name)
-        return loan.lend(tensor)
+        if (loan := loans.get(id(tensor))) is None:
+            loan = loans[id(tensor)] = tensor, self.lend(tensor)
+        return loan[1]
 
     def _as_tensor(self, number: complex, arguments: dict[str, Any]) -> torch.Tensor:
         """Torch unwraps scalars on their way into Python. This dtype promotes as the scalar would have."""
@@ -126,12 +104,12 @@ class Job:
         peer = next((value for value in operands if isinstance(value, torch.Tensor)), number)
         return exact.to(torch.result_type(peer, number))
 
-    def _admit(self, arguments: dict[str, Any], loan: HostViews) -> str | None:
+    def _admit(self, arguments: dict[str, Any], loans: Loans) -> str | None:
         if self.result_sizes:
             self.check_shape(self.result_sizes(arguments))
         if self.check_call:
             self.check_call(arguments)
-        fault = counters.planted_fault(self.name, (host for _, host in loan.pairs))
+        fault = counters.planted_fault(self.name, loans.values())
         if fault == "abort":
             raise limits.abort("a kernel broken by break_op", self.name)
         if fault == "raise":
@@ -141,14 +119,26 @@ class Job:
         counters.count_job(self.name)
         return fault
 
-    def _inspect(self, results: list[Any] | tuple[Any, ...], fault: str | None) -> None:
-        for position, result in enumerate(results):
-            if isinstance(result, torch.Tensor):
-                self.check_shape(result.shape)
-                # Later results are often placeholders, which the CPU leaves empty.
-                if position == 0 and not self.result_may_be_empty and result.numel() == 0:
-                    raise limits.abort("an empty result", self.name)
-                if fault == "wrong":
-                    result.zero_()
-                if fault == "tail" and position == 0 and result.dim():  # as when an index wraps
-                    result[len(result) * 3 // 4 :].zero_()
+    def _take_back(self, result: Any, loans: Loans, fault: str | None, is_first: bool = True) -> Any:
+        if not isinstance(result, torch.Tensor):
+            if isinstance(result, (list, tuple)):
+                return type(result)(self._take_back(each, loans, fault, at == 0) for at, each in enumerate(result))
+            return result
+        self.check_shape(result.shape)
+        # Later results are often placeholders, which the CPU leaves empty.
+        if is_first and not self.result_may_be_empty and result.numel() == 0:
+            raise limits.abort("an empty result", self.name)
+        if fault == "wrong":
+            result.zero_()
+        if fault == "tail" and is_first and result.dim():  # as when an index wraps
+            result[len(result) * 3 // 4 :].zero_()
+        for tensor, host in loans.values():
+            if host is result:
+                return tensor
+        limits.check_storable(result.dtype)
+        if result.layout is torch.strided:
+            storage = result.untyped_storage()
+            for tensor, host in loans.values():
+                if not host.is_sparse and host.untyped_storage() is storage:
+                    return private.tensor_on_storage(tensor.untyped_storage(), private.geometry_of(result), False)
+        return memory.adopt(result)

@@ -62,10 +62,10 @@ def break_op(op: str, dtype: torch.dtype, how: str) -> None:
             _faults.pop((name, dtype), None)
 
 
-def planted_fault(op: str, operands: Iterable[torch.Tensor]) -> str | None:
+def planted_fault(op: str, loans: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> str | None:
     if not _faults:
         return None
-    for tensor in operands:
+    for _, tensor in loans:
         fault, condition = _faults.get((op, tensor.dtype), ("", ""))
         if fault and _CONDITIONS[condition](tensor):
             return fault

@@ -84,7 +84,7 @@ def _body(name: str, mac: Mac, release: Release) -> Callable[..., Any]:
         return storage_ops.KERNELS[name]
     op = private.find_op(name)
     if op.is_view:  # the CPU's kernel touches metadata only
-        return functools.partial(private.call_cpu_kernel, op)
+        return private.cpu_kernel_of(op)
     return Job(op, mac, release, mps_only_ops.COMPUTE.get(name))
 
 

@@ -14,6 +14,7 @@ MAX_RANK = 16
 
 _DOUBLES = frozenset({torch.float64, torch.complex128})
 _FLOAT8 = frozenset(v for k, v in vars(torch).items() if k.startswith("float8_") and isinstance(v, torch.dtype))
+ABSENT_DTYPES = _DOUBLES | _FLOAT8
 
 
 class SimulatedAbort(RuntimeError):

@@ -16,6 +16,8 @@ CPU = torch.device("cpu")
 _JUNK = 0x7F  # huge as a float or an integer, in every width
 _JUNK_LIMIT = 1 << 20  # larger buffers stay untouched, so that they cost no memory until they are written
 
+_View = tuple[private.Geometry, torch.Tensor]
+
 
 @functools.cache
 def device() -> torch.device:
@@ -24,16 +26,18 @@ def device() -> torch.device:
 
 
 class _Buffer:
-    """Owns the host memory behind one device storage."""
+    """Owns the host memory behind one device storage, and keeps the CPU tensor that last covered it."""
 
-    def __init__(self, host: torch.UntypedStorage) -> None:
-        self.host = host
-        counters.count_allocation(self, host.nbytes())
+    __slots__ = ("__weakref__", "host", "last_view")
+
+    def __init__(self, host: torch.UntypedStorage, nbytes: int, last_view: _View | None = None) -> None:
+        self.host, self.last_view = host, last_view
+        counters.count_allocation(self, nbytes)
 
 
-def to_device(host: torch.UntypedStorage) -> torch.UntypedStorage:
-    storage = private.storage_at(host.data_ptr(), device(), host.nbytes())
-    vars(storage)["buffer"] = _Buffer(host)
+def to_device(host: torch.UntypedStorage, view: _View | None = None) -> torch.UntypedStorage:
+    storage = private.storage_at(host.data_ptr(), device(), nbytes := host.nbytes())
+    storage.__dict__["buffer"] = _Buffer(host, nbytes, view)
     return storage
 
 
@@ -48,7 +52,7 @@ def follow(storage: torch.UntypedStorage) -> None:
     host = to_host(storage)
     if host.nbytes() != storage.nbytes() or host.data_ptr() != storage.data_ptr():
         private.repoint(storage, host.data_ptr(), host.nbytes())
-        vars(storage)["buffer"] = _Buffer(host)
+        vars(storage)["buffer"] = _Buffer(host, host.nbytes())
 
 
 def fill_with_junk(host: torch.UntypedStorage, start: int = 0) -> None:
@@ -67,7 +71,17 @@ def lend(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same bytes."""
     if tensor.is_sparse:
         return _with_parts(tensor, lend)
-    return private.tensor_on_storage(to_host(tensor.untyped_storage()), tensor)
+    return private.tensor_on_storage(to_host(tensor.untyped_storage()), private.geometry_of(tensor))
+
+
+def lend_as_it_is(tensor: torch.Tensor) -> torch.Tensor:
+    """The same, for a caller that changes no metadata. Making the view costs more than a small op, so it is kept."""
+    if tensor.is_sparse or (buffer := tensor.untyped_storage().__dict__.get("buffer")) is None:
+        return lend(tensor)
+    geometry, view = private.geometry_of(tensor), buffer.last_view
+    if view is None or view[0] != geometry:
+        view = buffer.last_view = geometry, private.tensor_on_storage(buffer.host, geometry)
+    return view[1]
 
 
 def adopt(host: torch.Tensor) -> torch.Tensor:
@@ -76,7 +90,8 @@ def adopt(host: torch.Tensor) -> torch.Tensor:
         return _with_parts(host, adopt)
     if host.layout is not torch.strided:
         raise NotImplementedError("Could not run this op with arguments from the 'SparseCsrMPS' backend.")
-    return private.tensor_on_storage(to_device(host.untyped_storage()), host)
+    geometry = private.geometry_of(host)
+    return private.tensor_on_storage(to_device(host.untyped_storage(), (geometry, host)), geometry, on_host=False)
 
 
 def _with_parts(sparse: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

@@ -121,8 +121,8 @@ def dtype_of(a: Arguments) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def checker(name: str, mac: Mac, release: Release) -> Callable[[Arguments], None]:
-    """A function that raises for the calls of `name`, such as "add" or "add_", which `mac` refuses."""
+def checker(name: str, mac: Mac, release: Release) -> Callable[[Arguments], None] | None:
+    """A function that raises for the calls of `name`, such as "add" or "add_", which `mac` refuses, if there are any."""
     op = functional(name)
     reported = [refusal for refusal in reported_for(op) if refusal.holds_on(mac)]
     gaps = {(form, dtype) for form, dtype in release.gaps if form.partition(":")[0] == op}
@@ -138,4 +138,4 @@ def checker(name: str, mac: Mac, release: Release) -> Callable[[Arguments], None
             if refusal.applies(arguments):
                 raise refusal.error(refusal.message)
 
-    return check
+    return check if gaps or reported else None

@@ -64,7 +64,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor | complex, non_blocking: bo
             return side
         if isinstance(source, torch.Tensor) and source.dtype != target.dtype:
             limits.check_computable(side.dtype)
-        return memory.lend(side)
+        return memory.lend_as_it_is(side)
 
     on_host(target).copy_(on_host(source))
     if isinstance(source, torch.Tensor) and source.device != target.device:
