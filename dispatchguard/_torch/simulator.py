@@ -46,6 +46,12 @@ PATCHES = {
     "synchronize": ("_C._mps_deviceSynchronize", _MAC_ONLY),
     "synchronize_accelerator": ("_C._accelerator_synchronizeDevice", _ACCELERATOR),
     "accelerator_has_allocator": ("_C._accelerator_isAllocatorInitialized", _ACCELERATOR),
+    "memory_info": ("_C._accelerator_getMemoryInfo", _ACCELERATOR),
+    "compile_shader": ("_C._mps_compileShader", _MAC_ONLY),
+    "load_shaders": ("_C._mps_loadMetalllib", _MAC_ONLY),
+    "load_shader_file": ("_C._mps_loadMetallibFromPath", _MAC_ONLY),
+    "can_capture": ("_C._mps_isCaptureEnabled", _MAC_ONLY),
+    "is_capturing": ("_C._mps_isCapturing", _MAC_ONLY),
     "empty_cache": ("_C._mps_emptyCache", _MAC_ONLY),
     "set_memory_fraction": ("_C._mps_setMemoryFraction", _MAC_ONLY),
     "current_allocated_memory": ("_C._mps_currentAllocatedMemory", _MAC_ONLY),
@@ -117,6 +123,10 @@ def schema(op: Op) -> Any:
 def call_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run the CPU's kernel (or the composite that serves the CPU) on the arguments as they are."""
     return op.redispatch(_CPU_KEYS, *args, **kwargs)
+
+
+def runs_on_cpu(op: Op) -> bool:
+    return private("_C._dispatch_has_computed_kernel_for_dispatch_key")(op.name(), "CPU")
 
 
 def entry_point_of(op: Op) -> Callable[..., Any]:

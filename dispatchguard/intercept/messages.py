@@ -5,6 +5,7 @@ from __future__ import annotations
 from dispatchguard.errors import GuardError, OversizeError, UnsupportedDtypeError
 from dispatchguard.policy.decide import Verdict
 from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.policy import MISSING
 
 
 def error_for(call: Call, verdict: Verdict) -> Exception:
@@ -23,7 +24,9 @@ def error_for(call: Call, verdict: Verdict) -> Exception:
             f'{entry.reason} Or pass allow=["{entry.id}"] or float64="float32".'
         )
     why = f"{entry.reason} {verdict.detail}".strip()
+    permit = f'pass allow=["{call.op.packet}"] to let this op use the CPU'
+    ways = f"or {permit}" if entry.id == MISSING.id else f"{permit}, or {lift}"  # without a kernel, trying only raises
     return GuardError(
         f"{call} would run on the CPU, which strict mode forbids. Rule {entry.id}: {why} "
-        f"Avoid this call, turn strict off, or {lift}."
+        f"Avoid this call, turn strict off, {ways}."
     )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
+import traceback
+from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType
 
@@ -42,16 +44,28 @@ def users_line() -> tuple[Location, str]:
     """The innermost line of the user's own code, and that of a library under it, or "" if there is none."""
     installed: list[FrameType] = []
     own = _first_own_frame(sys._getframe(1), installed)
-    if own is None and is_in_backward():
-        # The autograd thread has no Python caller, but the thread that called backward() is waiting for it.
-        waiting = [frame for frame in sys._current_frames().values() if frame.f_code.co_filename == _BACKWARD_CALLER]
-        if len(waiting) == 1:
-            own = _first_own_frame(waiting[0], installed)
+    if own is None:
+        own = _first_own_frame(_frame_waiting_for_backward(), installed)
     if own is None:
         if not installed:
             return ("(backward)" if is_in_backward() else "(unknown)", 0), ""
         own = _programs_frame(installed)
     return _line_of(own)[0], _line_of(installed[0])[1] if installed and installed[0] is not own else ""
+
+
+def callers() -> list[FrameType]:
+    """The frames of the user's code and of libraries that led to this op, innermost first."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    if (waiting := _frame_waiting_for_backward()) is not None and waiting not in frames:
+        frames += [frame for frame, _ in traceback.walk_stack(waiting)]
+    return [frame for frame in frames if _owner_of(frame) not in (_HIDDEN, *_LAUNCHERS)]
+
+
+def _frame_waiting_for_backward() -> FrameType | None:
+    """The autograd thread has no Python caller, but the thread that called backward() is waiting for it."""
+    frames = sys._current_frames().values() if is_in_backward() else ()
+    waiting = [frame for frame in frames if frame.f_code.co_filename == _BACKWARD_CALLER]
+    return waiting[0] if len(waiting) == 1 else None
 
 
 def _first_own_frame(frame: FrameType | None, installed: list[FrameType]) -> FrameType | None:
@@ -96,9 +110,35 @@ def _owner_of(frame: FrameType) -> str:
 def _owner_of_file(path: str) -> str:
     if not is_users_file(path):
         return _HIDDEN
-    if match := _INSTALLED.match(path):
-        return match[1].partition("/")[0]
+    if name := installed_name(path):
+        return name.partition("/")[0]
     return _SCRIPT if os.path.dirname(path) in _SCRIPT_FOLDERS else _USER
+
+
+@lru_cache(maxsize=4096)
+def installed_name(path: str) -> str | None:
+    """Such as "gpytorch/kernels/kernel.py", for a file that was installed or downloaded. None for any other."""
+    if match := _INSTALLED.match(path):
+        return match[1]
+    if path.startswith("<"):
+        return None
+    folder = path = os.path.abspath(path)
+    while folder != (folder := os.path.dirname(folder)):
+        if (name := path[len(folder) + 1 :]) in _installed_into(folder):
+            return name
+    return None
+
+
+@lru_cache(maxsize=256)
+def _installed_into(folder: str) -> frozenset[str]:
+    """The files that `pip install --target` put there. The user's own may lie beside them."""
+    names: set[str] = set()
+    with suppress(OSError, NameError):  # at interpreter exit, `open` may be gone
+        for entry in os.listdir(folder):
+            if entry.endswith(".dist-info") and os.path.isfile(path := os.path.join(folder, entry, "RECORD")):
+                with open(path, "rb") as record:
+                    names.update(os.fsdecode(row.partition(b",")[0]) for row in record)
+    return frozenset(names)
 
 
 def _line_of(frame: FrameType) -> tuple[Location, str, CodeType]:
@@ -108,6 +148,5 @@ def _line_of(frame: FrameType) -> tuple[Location, str, CodeType]:
         if len(_lines) >= MAX_EVENTS:
             _lines.clear()
         path, line = code.co_filename, frame.f_lineno or 0
-        match = _INSTALLED.match(path)
-        known = _lines[key] = (path, line), f"{match[1] if match else os.path.basename(path)}:{line}", code
+        known = _lines[key] = (path, line), f"{installed_name(path) or os.path.basename(path)}:{line}", code
     return known

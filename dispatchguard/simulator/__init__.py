@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import threading
 
+import wrapt
 from torch.backends.mps import is_available
 from torch.library import Library
 
 from dispatchguard import backend
 from dispatchguard._torch import simulator as private
 from dispatchguard.errors import GuardError
-from dispatchguard.simulator import autocast, kernels, python_api, releases, workarounds
+from dispatchguard.simulator import autocast, identity, kernels, python_api, releases, workarounds
 from dispatchguard.simulator.counters import allocated_bytes, break_op, copied_bytes, jobs
-from dispatchguard.simulator.limits import SimulatedAbort
+from dispatchguard.simulator.limits import NotSimulated, SimulatedAbort
 from dispatchguard.simulator.mac import INSTALLED_TORCH, VARIABLE, Mac, describe_mac
 
 __all__ = [
+    "NotSimulated",
     "SimulatedAbort",
     "allocated_bytes",
     "break_op",
@@ -36,6 +38,10 @@ _libraries: list[Library] = []  # a library's kernels go when it is collected
 def is_installed() -> bool:
     """Whether `mps` is the simulated device in this process."""
     return _mac is not None
+
+
+def simulated_mac() -> Mac | None:
+    return _mac
 
 
 def export() -> None:
@@ -76,11 +82,13 @@ def install(
             raise GuardError(f"The MPS simulator needs torch's one slot for a custom device, but {owner!r} has it.")
         release = releases.nearest(mac.torch)
         private.claim_custom_backend(on_query=workarounds.set_aside_pending_error)
-        aten, everything = private.lasting_library("aten"), private.lasting_library("_")
-        _libraries.extend((aten, everything))
+        aten, everything, vision = map(private.lasting_library, ("aten", "_", "torchvision"))
+        _libraries.extend((aten, everything, vision))
         kernels.register(aten, everything, mac, release)
         autocast.register(aten, everything)
         python_api.patch(mac)
+        identity.patch(mac)
         _mac = mac
+        wrapt.register_post_import_hook(lambda _: kernels.register_torchvision(vision, mac, release), "torchvision")
         other_release = None if mac.torch == INSTALLED_TORCH else "{}.{}.0".format(*mac.torch)
         backend.replace(backend.Backend("mps", kernels.KEY, other_release))

@@ -10,7 +10,7 @@ import torch
 
 from dispatchguard._torch import simulator as private
 from dispatchguard._torch.dispatch import never_compiled
-from dispatchguard.simulator import fallback, mps_only_ops, releases, storage_ops, workarounds
+from dispatchguard.simulator import fallback, limits, mps_only_ops, releases, storage_ops, torchvision_ops, workarounds
 from dispatchguard.simulator.compute import Job
 from dispatchguard.simulator.mac import Mac
 from dispatchguard.simulator.releases import Release
@@ -56,6 +56,7 @@ def register(aten: torch.library.Library, everything: torch.library.Library, mac
     # Else `module.to("mps")` makes new parameters, which an earlier optimizer or hook knows nothing of.
     for key in (KEY, f"Sparse{KEY}", f"Autograd{KEY}"):
         aten.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
+    aten.impl("_pin_memory", functools.partial(limits.lack, "pinned memory"), "CPU")
     everything.fallback(fallback.for_missing_kernels(mac.worst_case), KEY)
     for name, keys in releases.installed_keys().items():
         if "SparseMPS" in keys:
@@ -63,6 +64,14 @@ def register(aten: torch.library.Library, everything: torch.library.Library, mac
     everything.fallback(fallback.refuse_sparse, f"Sparse{KEY}")
     for name in _COMPRESSED_FACTORIES:
         aten.impl(name, fallback.refuse_compressed, f"SparseCsr{KEY}")
+
+
+def register_torchvision(library: torch.library.Library, mac: Mac, release: Release) -> None:
+    for name in (*torchvision_ops.FORWARD, *torchvision_ops.BACKWARD):
+        if hasattr(torch.ops.torchvision, name):  # not if its extension failed to load
+            op = getattr(torch.ops.torchvision, name).default
+            compute = functools.partial(torchvision_ops.compute, op)
+            library.impl(name, _kernel(functools.partial(Job, op, mac, release, compute)), KEY)
 
 
 def _kernel(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
@@ -85,6 +94,8 @@ def _body(name: str, mac: Mac, release: Release) -> Callable[..., Any]:
     op = private.find_op(name)
     if op.is_view:  # the CPU's kernel touches metadata only
         return private.cpu_kernel_of(op)
+    if name not in mps_only_ops.COMPUTE and not private.runs_on_cpu(op):
+        return functools.partial(limits.lack, f"the kernel of {op.name()}")
     return Job(op, mac, release, mps_only_ops.COMPUTE.get(name))
 
 

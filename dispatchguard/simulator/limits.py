@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+
+from dispatchguard.errors import GuardError
 
 INT_MAX = 2**31 - 1
 MAX_RANK = 16
@@ -19,6 +21,14 @@ ABSENT_DTYPES = _DOUBLES | _FLOAT8
 
 class SimulatedAbort(RuntimeError):
     """Raised where Metal could have aborted the process."""
+
+
+class NotSimulated(GuardError):
+    """Raised for something that a Mac has and the simulator lacks. The guard leaves it alone."""
+
+
+def lack(what: str, *args: object, **kwargs: object) -> NoReturn:
+    raise NotSimulated(f"The MPS simulator lacks {what}, which a Mac has. This says nothing of your code on a Mac.")
 
 
 def abort(why: str, op: str) -> SimulatedAbort:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 import wrapt
 
 from dispatchguard._torch import simulator as private
-from dispatchguard.simulator import counters, generator, memory, workarounds
+from dispatchguard.simulator import counters, generator, limits, memory, workarounds
 from dispatchguard.simulator.mac import Mac
 
 _MEMORY = 16 << 30
@@ -48,6 +49,12 @@ def patch(mac: Mac) -> None:
         synchronize=nothing,
         synchronize_accelerator=nothing,
         accelerator_has_allocator=lambda: False,
+        memory_info=lambda device: (_MEMORY - counters.live_bytes(), _MEMORY),
+        compile_shader=partial(limits.lack, "Metal shaders, and so Inductor for mps tensors"),
+        load_shaders=partial(limits.lack, "Metal shaders"),
+        load_shader_file=partial(limits.lack, "Metal shaders"),
+        can_capture=lambda: False,
+        is_capturing=lambda: False,
         empty_cache=nothing,
         set_memory_fraction=nothing,
         current_allocated_memory=counters.live_bytes,

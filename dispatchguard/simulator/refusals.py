@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dispatchguard.simulator import torchvision_ops
 from dispatchguard.simulator.limits import SimulatedAbort
 from dispatchguard.simulator.mac import Mac, Version
 from dispatchguard.simulator.releases import Release
 
 Arguments = dict[str, Any]
 
-_NEVER = (1 << 30, 0)
+NEVER = (1 << 30, 0)
+_PYTORCH = "https://github.com/pytorch/pytorch"
+_VISION = "https://github.com/pytorch/vision/tree/main/torchvision/csrc/ops/mps"
 _EMPTY = "[srcBuf length] > 0 INTERNAL ASSERT FAILED. Placeholder tensor is empty!"
 
 
@@ -21,9 +24,10 @@ class Refusal(NamedTuple):
     ops: str
     applies: Callable[[Arguments], bool]
     message: str
+    source: str
     error: type[Exception] = RuntimeError
-    fixed_in_torch: Version = _NEVER
-    fixed_in_macos: Version = _NEVER
+    fixed_in_torch: Version = NEVER
+    fixed_in_macos: Version = NEVER
 
     def holds_on(self, mac: Mac) -> bool:
         return mac.torch < self.fixed_in_torch and mac.macos < self.fixed_in_macos
@@ -50,17 +54,27 @@ def _convolves_widely(a: Arguments) -> bool:
 
 # The messages, and the releases that have them, are those of the macOS wheels.
 REPORTED = (
-    # https://github.com/kornia/kornia/pull/4354, https://github.com/pytorch/pytorch/issues/175683
-    Refusal("grid_sampler_2d", _empty("input", "grid"), _EMPTY, fixed_in_torch=(2, 14)),
-    # https://github.com/pytorch/pytorch/issues/187399, https://github.com/pytorch/pytorch/pull/188808
-    Refusal("baddbmm", _empty("batch1", "batch2"), _EMPTY, fixed_in_torch=(2, 14)),
-    # https://github.com/pytorch/pytorch/issues/186972
-    Refusal("index_add", lambda a: a["source"].numel() == 0 < a["index"].numel(), _EMPTY, fixed_in_torch=(2, 13)),
-    # https://github.com/pytorch/pytorch/issues/190050; the OpInfo samples of 2.14 have this case, and pass
+    Refusal(
+        "grid_sampler_2d",
+        _empty("input", "grid"),
+        _EMPTY,
+        "https://github.com/kornia/kornia/pull/4354",
+        fixed_in_torch=(2, 14),
+    ),
+    Refusal("baddbmm", _empty("batch1", "batch2"), _EMPTY, f"{_PYTORCH}/issues/187399", fixed_in_torch=(2, 14)),
+    Refusal(
+        "index_add",
+        lambda a: a["source"].numel() == 0 < a["index"].numel(),
+        _EMPTY,
+        f"{_PYTORCH}/issues/186972",
+        fixed_in_torch=(2, 13),
+    ),
+    # The OpInfo samples of 2.14 have this case, and pass.
     Refusal(
         "linear",
         lambda a: a["input"].shape[-1:] == (0,) and 0 not in (*a["input"].shape[:-1], *a["weight"].shape[:-1]),
         "Metal would abort the process here: no input features in aten::linear",
+        f"{_PYTORCH}/issues/190050",
         SimulatedAbort,
         fixed_in_torch=(2, 14),
     ),
@@ -69,26 +83,46 @@ REPORTED = (
         _pools_unevenly,
         "Adaptive pool MPS: input sizes must be divisible by output sizes. "
         "Non-divisible input sizes are not implemented on MPS device yet.",
+        f"{_PYTORCH}/issues/143864",
         fixed_in_torch=(2, 16),
     ),
     Refusal(
         "grid_sampler_2d",
         lambda a: a["interpolation_mode"] == 2,
         "MPS: Unsupported Bicubic interpolation",
+        f"{_PYTORCH}/blob/v2.10.0/aten/src/ATen/native/mps/operations/GridSampler.mm",
         fixed_in_torch=(2, 11),
     ),
     Refusal(
         "grid_sampler_2d",
         lambda a: a["padding_mode"] == 1,
         "MPS: Unsupported Border padding mode",
+        f"{_PYTORCH}/issues/125098",
         fixed_in_torch=(2, 11),
     ),
     Refusal(
         "convolution",
         _convolves_widely,
         "Output channels > 65536 not supported at the MPS device. ",
+        f"{_PYTORCH}/issues/134416",
         NotImplementedError,
         fixed_in_macos=(15, 1),
+    ),
+    *(
+        Refusal(
+            op,
+            lambda a: a["grad"].dtype is torch.float16,
+            f"MPS does not support {op[1:].removesuffix('_backward')} backward with float16 inputs.",
+            _VISION,
+        )
+        for op in torchvision_ops.BACKWARD
+    ),
+    # The shaders are compiled for float and half only.
+    Refusal(
+        " ".join((*torchvision_ops.FORWARD, *torchvision_ops.BACKWARD)),
+        lambda a: dtype_of(a) == "bfloat16",
+        "Failed to create function state object for: a torchvision kernel in bfloat16",
+        _VISION,
     ),
 )
 
@@ -122,7 +156,7 @@ def dtype_of(a: Arguments) -> str:
 
 
 def checker(name: str, mac: Mac, release: Release) -> Callable[[Arguments], None] | None:
-    """A function that raises for the calls of `name`, such as "add" or "add_", which `mac` refuses, if there are any."""
+    """A function that raises for the calls of `name`, such as "add" or "add_", which `mac` refuses. Or None."""
     op = functional(name)
     reported = [refusal for refusal in reported_for(op) if refusal.holds_on(mac)]
     gaps = {(form, dtype) for form, dtype in release.gaps if form.partition(":")[0] == op}

@@ -52,6 +52,12 @@ def test_precedence(project, flags, options, failure):
         result.stdout.fnmatch_lines([failure])
 
 
+def test_the_error_for_a_missing_kernel_names_a_way_that_works(project):
+    project("--dispatchguard=strict").stdout.fnmatch_lines(
+        ['E * or pass allow=?"aten.special_log_ndtr"? to let this op*']
+    )
+
+
 def test_the_flag_wins_over_the_environment(project, monkeypatch):
     monkeypatch.setattr("dispatchguard.autoload._started", True)
     monkeypatch.setenv("DISPATCHGUARD", "strict")

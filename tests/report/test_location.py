@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from support import run, sample
+from support import run, run_on_device, sample
 
 from dispatchguard.report.location import users_line
 
@@ -64,6 +64,27 @@ SCRIPT = os.path.join(os.path.dirname(sys.executable), "tool")
 )
 def test_whose_line_it_is(stack, own, library):
     assert seen_from(*stack) == ((own, 2), library)
+
+
+def test_a_package_installed_with_target_is_a_library(tmp_path):
+    (tmp_path / "lib-1.0.dist-info").mkdir()
+    (tmp_path / "lib-1.0.dist-info" / "RECORD").write_text("lib/layers.py,sha256=x,1\r\nlib-1.0.dist-info/RECORD,,\r\n")
+    main, beside, layers = (str(tmp_path / name) for name in ("main.py", "mine/model.py", "lib/layers.py"))
+    assert seen_from(main, layers) == ((main, 2), "lib/layers.py:2")
+    assert seen_from(main, beside) == ((beside, 2), "")
+
+
+def test_a_notebooks_line_is_given_by_cell_and_text(device):
+    pytest.importorskip("IPython")
+    child = run_on_device("""
+        from IPython import InteractiveShell
+        from traitlets.config import Config
+        shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+        shell.run_cell("import torch, dispatchguard; guard = dispatchguard.enable()", store_history=True)
+        shell.run_cell("x = torch.ones(2, device='mps')\\ny = x.double()", store_history=True)
+        print({event.location for event in shell.user_ns["guard"].report.events})
+    """)
+    assert child.stdout == "{'In[2]:2 `y = x.double()`'}\n", child.stderr
 
 
 def test_generated_code_belongs_to_its_module():

@@ -2,15 +2,20 @@
 
 import copy
 import io
+import os
+import platform
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+import dispatchguard
 from dispatchguard.backend import BACKENDS
+from dispatchguard.simulator import NotSimulated
 
 
 def test_torch_reports_the_device():
@@ -158,3 +163,55 @@ def test_cpu_code_still_compiles():
     x = torch.ones(3)
     assert_close(torch.compile(noisy, backend="eager")(x), noisy(x))
     assert_close(torch.compile(lambda x: x.cos() * x.is_mps, backend="eager", fullgraph=True)(x), torch.zeros(3))
+
+
+def test_code_that_chooses_a_device_is_told_of_apple_silicon():
+    def choose():
+        facts = platform.system(), platform.machine(), platform.processor(), platform.mac_ver()[0][:2]
+        return "mps" if facts == ("Darwin", "arm64", "arm", "15") else "cpu"
+
+    assert choose() == "mps"
+
+
+def test_other_code_is_told_the_truth():
+    assert (platform.system(), platform.machine()) == (os.uname().sysname, os.uname().machine)
+
+
+@pytest.mark.parametrize(
+    ("call", "lacked"),
+    [
+        (lambda: torch.ones(2).pin_memory(), "pinned memory"),
+        (lambda: torch.mps.compile_shader("kernel void nothing() {}"), "Metal shaders, and so Inductor"),
+        (lambda: torch._convert_weight_to_int4pack(torch.ones(8, 64, device="mps").byte(), 2), "the kernel of aten"),
+    ],
+)
+def test_what_the_simulator_lacks_is_named_with_or_without_the_guard(call, lacked):
+    for context in (nullcontext(), dispatchguard.guard()):
+        with context, pytest.raises(NotSimulated, match=f"The MPS simulator lacks {lacked}"):
+            call()
+
+
+def test_torchvision_has_the_kernels_of_its_macos_wheel():
+    ops = pytest.importorskip("torchvision.ops")
+    boxes, scores = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [5, 5, 7, 7]]), torch.tensor([0.5, 0.9, 0.1])
+    for dtype in (torch.float32, torch.float16):
+        assert ops.nms(boxes.to("mps", dtype), scores.to("mps", dtype), 0.5).tolist() == [1, 2]
+
+    def run(device):
+        x = torch.arange(64.0, device=device).view(1, 1, 8, 8).requires_grad_()
+        ops.roi_align(x, [boxes.to(device)], 2).sum().backward()
+        return x.grad, ops.deform_conv2d(x, x.new_full((1, 2, 8, 8), 0.5), x.new_ones(1, 1, 1, 1))
+
+    assert_close(results := run("mps"), run("cpu"), check_device=False)
+    with pytest.raises(NotImplementedError, match="_deform_conv2d_backward"):
+        results[1].sum().backward()
+
+
+def test_a_kept_host_view_follows_its_tensor():
+    def compute(device):
+        x = torch.arange(6.0, device=device)
+        seen = [x + 0, x.view(2, 3).T + 0, x.view(torch.int32) + 0, torch._neg_view(x) + 0, x[1:] + 0, x + 0]
+        x.resize_(600).fill_(2)
+        return *seen, x + 0, torch.add(x[:3], 1, out=x.resize_(0).resize_(3)) + 0
+
+    assert_close(compute("mps"), compute("cpu"), check_device=False)
