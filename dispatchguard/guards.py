@@ -25,7 +25,7 @@ from dispatchguard.policy.target import Target, any_target, backend_named, local
 from dispatchguard.report import Report, at_exit
 from dispatchguard.report.recorder import Recorder, log
 from dispatchguard.settings import Source, Verify
-from dispatchguard.verification.machine_cache import MachineCache, cache_for
+from dispatchguard.verification.findings import Findings, findings_for
 from dispatchguard.verification.verifier import Verifier
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,27 +34,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 def _caches_and_verifier(policy: Policy, options: settings.Settings) -> tuple[OpCaches, Verifier | None]:
     if options.verify is False:
         return OpCaches(policy), None
-    cache = cache_for(policy.target)
-    if options.verify or cache.folder is None:
-        return OpCaches(policy), Verifier(policy, cache, bool(options.verify))
-    return _shared(policy, cache, options.float64)
+    findings = findings_for(policy.target)
+    if options.verify or findings.folder is None:
+        return OpCaches(policy), Verifier(policy, findings, options.verify)
+    return _shared(policy, findings, options.float64, options.mixed)
 
 
 @functools.lru_cache(maxsize=32)
-def _shared(policy: Policy, cache: MachineCache, float64: str) -> tuple[OpCaches, Verifier]:
+def _shared(policy: Policy, findings: Findings, float64: str, mixed: str) -> tuple[OpCaches, Verifier]:
     """So that a `guard()` that is made anew for each request starts warm."""
-    return OpCaches(policy), Verifier(policy, cache, is_strict=False)
+    return OpCaches(policy), Verifier(policy, findings)
 
 
 @functools.cache
 def _warn_once(text: str) -> None:
     log.warning("dispatchguard: %s", text)
-
-
-def _save_rules(verifier: Any, target: Target, path: Source) -> None:
-    from dispatchguard.verification.rule_writer import RuleFile
-
-    RuleFile(path).write(verifier.observations, target, "verify")
 
 
 class Guard:
@@ -80,8 +74,9 @@ class Guard:
             caches, verifier = _caches_and_verifier(policy, options)
             if caches.has_seen_device:
                 self._recorder.note_device_use()
-            for report in self._recorder.reports if verifier else ():
-                report.rule_writer = partial(_save_rules, verifier, target)
+            if verifier is not None:
+                for report in self._recorder.reports:
+                    report.add_checks(verifier.tally)
             overrides.install(key)
             self._engine = Engine(caches, self._recorder, table_for(key).track, options, verifier)
         return self._engine

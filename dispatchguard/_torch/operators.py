@@ -162,6 +162,11 @@ def overloads_of(packet: Any) -> list[Operator]:
     return [operator_of(overload) for overload in overloads if is_dispatched(overload.name())]
 
 
+def decomposition_of(op: Operator) -> Callable[..., Any] | None:
+    """Torch's own definition of the op in terms of others."""
+    return private("_decomp.decomposition_table").get(op.overload)
+
+
 def wrapped_number(number: complex) -> torch.Tensor:
     """The 0-dim tensor that torch itself makes of a Python number, which takes no part in type promotion."""
     return wrapped_nonzero(number) if number else wrapped_nonzero(number, repr(number))  # 0.0 equals -0.0 as a key

@@ -44,7 +44,7 @@ def _merged_runs(files: list[Saved]) -> Report:
 
     report = Report()
     for saved in files:
-        report.merge(saved.events, saved.notes, saved.elapsed)
+        report.merge(saved.events, saved.notes, saved.elapsed, saved.evidence)
     return report
 
 

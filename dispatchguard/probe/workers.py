@@ -28,7 +28,7 @@ class Workers(NamedTuple):
     def pool(self) -> Pool:
         if missing := [name for name in ("expecttest", "numpy") if find_spec(name) is None]:
             raise GuardError(f"OpInfo needs {' and '.join(missing)}: install dispatchguard with its probe extra")
-        return Pool(partial(_start, self.simulate), self.processes, self.timeout, may_fork=self.device != "cuda")
+        return Pool(partial(_start, self.simulate), self.processes, self.timeout, may_fork=self.device == "mps")
 
 
 def _start(simulate: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -12,6 +12,7 @@ from dispatchguard._util import fork_safe_lock
 from dispatchguard.errors import GuardError
 from dispatchguard.report import costs, layout
 from dispatchguard.report.events import ELSEWHERE, MAX_EVENTS, Event, Location
+from dispatchguard.report.evidence import Checks, Evidence, total
 
 FORMAT = 1
 
@@ -24,13 +25,23 @@ class Report:
         self._notes: dict[str, str] = {}  # by topic
         self._started: float | None = None
         self._stopped_after: float | None = None
-        self.rule_writer: Callable[[str | os.PathLike[str]], None] | None = None  # set by a guard that checks
+        self._checks: list[Checks] = []  # of the guards that write to this report
+        self._saved_evidence: list[Evidence] = []  # of reports that were merged or copied
 
     @property
     def events(self) -> list[Event]:
         """In order of first occurrence."""
         with lock:
             return list(self._events.values())
+
+    @property
+    def evidence(self) -> Evidence:
+        """How many kinds of call this process has had compared with the CPU, and how many could not be."""
+        return total([*self._saved_evidence, *(each.evidence for each in self._checks)])
+
+    def add_checks(self, checks: Checks) -> None:
+        if checks not in self._checks:
+            self._checks.append(checks)
 
     @property
     def notes(self) -> list[str]:
@@ -85,17 +96,24 @@ class Report:
         """The first note on a topic is kept."""
         self._notes.setdefault(topic, text)
 
-    def merge(self, events: Iterable[Event], notes: Iterable[str], elapsed: float | None) -> None:
+    def merge(
+        self,
+        events: Iterable[Event],
+        notes: Iterable[str],
+        elapsed: float | None,
+        evidence: Mapping[str, Any] | None = None,
+    ) -> None:
         """Adds a saved report to those merged so far. Advice is dropped, since it is worked out for the whole."""
         events = list(events)
+        self._saved_evidence += [Evidence(*(evidence.get(name, 0) for name in Evidence._fields))] if evidence else []
         if (self._events and self._stopped_after is None) or (events and elapsed is None):
             self._stopped_after = None  # a share of only some of the runs would mislead
         elif elapsed is not None:
             self._stopped_after = (self._stopped_after or 0.0) + elapsed
         for event in events:
             key = event.op, event.rule, event.action, event.file, event.location, event.library
-            total = self._events.setdefault(key, replace(event, count=0, bytes_moved=0, seconds=0.0))
-            total.seconds, total.count, total.bytes_moved = costs.cost_of([total, event])
+            merged = self._events.setdefault(key, replace(event, count=0, bytes_moved=0, seconds=0.0))
+            merged.seconds, merged.count, merged.bytes_moved = costs.cost_of([merged, event])
         self._notes |= {note: note for note in notes if note not in costs.ADVICE}
 
     def clear(self) -> None:
@@ -106,18 +124,20 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         document = {"version": FORMAT, "events": [event.to_dict() for event in self.events]}
         elapsed = self.elapsed
-        optional = {"notes": self._notes_after(elapsed), "elapsed": elapsed}
+        evidence = self.evidence._asdict() if any(self.evidence) else None
+        optional = {"notes": self._notes_after(elapsed), "elapsed": elapsed, "evidence": evidence}
         return document | {key: value for key, value in optional.items() if value}
 
     def save_rules(self, path: str | os.PathLike[str]) -> None:
         """Writes what `verify` has found as a rule file. A file that was there is kept as `NAME.bak`."""
-        if self.rule_writer is None:
+        if not self._checks:
             raise GuardError(f"cannot write {path}: rules come from a guard with verify=True, on a device that exists")
-        self.rule_writer(path)
+        self._checks[-1].save_rules(path, self._checks)
 
     def page(self, whole: bool = False) -> layout.Page:
         elapsed = self.elapsed
-        return layout.page_of(self.events, self._notes_after(elapsed), elapsed, whole)
+        notes = self._notes_after(elapsed) + [str(self.evidence)] * bool(self._checks or any(self.evidence))
+        return layout.page_of(self.events, notes, elapsed, whole)
 
     def text(self, whole: bool = False) -> str:
         """What `str` gives. With `whole`, no table is cut."""
@@ -141,4 +161,4 @@ class Report:
         with lock:
             events = {key: replace(event) for key, event in self._events.items()}
             data = {"_events": events, "_notes": dict(self._notes), "_started": None, "_stopped_after": self.elapsed}
-        return vars(self) | data | {"rule_writer": None}
+        return vars(self) | data | {"_checks": [], "_saved_evidence": [self.evidence]}

@@ -58,7 +58,9 @@ class Case:
 
     @cached_property
     def _abort(self) -> Finding:
-        return replace(described(self.call, self._seen), kind="aborts", family=self.keys.family, extent=self.keys.extent)
+        return replace(
+            described(self.call, self._seen), kind="aborts", family=self.keys.family, extent=self.keys.extent
+        )
 
     def _noting(self, values: Values) -> AbstractContextManager[None]:
         abort = replace(self._abort, key=self.keys.family, family="") if values == "large values" else self._abort

@@ -208,7 +208,7 @@ def folder_for(target: Target) -> Path | None:
     if is_simulated and not os.environ.get("DISPATCHGUARD_CACHE"):
         return None  # the simulator's faults are planted, and gone by the next run
     machine = target.name, target.dispatch_key, target.torch, torch.version.git_version, target.macos, target.chip
-    return (root := root_folder()) and root / f"{target.name}-{digest((FORMAT, machine))}"
+    return (root := root_folder()) and root / f"{target.name}-{digest((FORMAT, machine, target.extension))}"
 
 
 _shared = lru_cache(maxsize=8)(Findings)

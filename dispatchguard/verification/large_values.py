@@ -71,7 +71,7 @@ def _values(count: int, dtype: torch.dtype, is_large: Tensor | bool, seed: int) 
 
 def calls_on_large_values(call: Call) -> Iterator[Call]:
     """None where this call cannot be made small, or is too small to hold them. Another of its family may do."""
-    is_reshaped = is_elementwise(call.op) and call.op.packet not in TRANSFERS or call.op.packet == "aten._to_copy"
+    is_reshaped = (is_elementwise(call.op) and call.op.packet not in TRANSFERS) or call.op.packet == "aten._to_copy"
     small = call if is_reshaped else sampling.shrunk(call, _MOST_ELEMENTS)
     if small is None or not (is_reshaped or sampling.elements(small, []) >= _LEAST_ELEMENTS):
         return
@@ -123,5 +123,7 @@ def _with_masked_row(call: Call, name: str) -> Call:
     if mask.is_floating_point():
         host = torch.zeros_like(host, dtype=mask.dtype).masked_fill(~host, -torch.inf)
     # CUDA's kernels want each row of a mask to start at a multiple of 8 elements.
-    padded = torch.nn.functional.pad(host, (0, -mask.shape[-1] % 8 * (mask.stride(-2) % 8 == 0 if mask.dim() > 1 else 0)))
+    padded = torch.nn.functional.pad(
+        host, (0, -mask.shape[-1] % 8 * (mask.stride(-2) % 8 == 0 if mask.dim() > 1 else 0))
+    )
     return call.replace(**{name: padded.to(transfer_for(call).device)[..., : mask.shape[-1]]})

@@ -52,7 +52,12 @@ def is_data(call: Call, argument: Argument, tensor: Tensor) -> bool:
     name, packet = argument.name, call.op.packet
     if argument.is_out:
         return True
-    if name in MASKS or _KEPT.search(name) or _STRUCTURED.search(packet) or not (call.op.result_count or call.op.written):
+    if (
+        name in MASKS
+        or _KEPT.search(name)
+        or _STRUCTURED.search(packet)
+        or not (call.op.result_count or call.op.written)
+    ):
         return False
     if "backward" in packet and not (is_elementwise(call.op) or _PLAIN_BACKWARD.search(packet)):
         return name.startswith("grad")
@@ -83,7 +88,9 @@ def _indices(call: Call, index: Tensor, bound: int, seed: int) -> Tensor:
     shape = raw_bytes.unexpanded(index).shape
     places = torch.arange(shape.numel(), device="cpu").view(shape)
     if isinstance(dim := call.get("dim"), int) and len(shape) > 1:
-        along = torch.arange(shape[dim], device="cpu").view([size if at == dim % len(shape) else 1 for at, size in enumerate(shape)])
+        along = torch.arange(shape[dim], device="cpu").view(
+            [size if at == dim % len(shape) else 1 for at, size in enumerate(shape)]
+        )
         places = along + places.narrow(dim, 0, 1)
     if call.get("accumulate") or call.get("reduce") or _ACCUMULATES.search(call.op.packet):
         places = places * 3 // 4
@@ -132,7 +139,9 @@ def _with_telling_rates(call: Call, is_inconclusive: bool) -> Call:
     for name in _RATES:
         rate = call.get(name)
         is_tiny = is_inconclusive and type(rate) is float and call.op.written and abs(rate) <= 1
-        if type(rate) in (int, float) and (is_tiny or (rate == 0 and name != "other") or (rate == 0 and is_inconclusive)):
+        if type(rate) in (int, float) and (
+            is_tiny or (rate == 0 and name != "other") or (rate == 0 and is_inconclusive)
+        ):
             changes[name] = 0.375 if type(rate) is float else 2
     return call.replace(**changes)
 
@@ -173,7 +182,9 @@ class OwnValues:
             if all(is_data(call, *each) for each in window.views):
                 _tile(window.elements, _pattern(call, argument.name, view.dtype, flavour, seed))
                 return True
-            bounds = [self._bounds[key] for key, t in indices.items() if key[0] == argument.name and t.shape == view.shape]
+            bounds = [
+                self._bounds[key] for key, t in indices.items() if key[0] == argument.name and t.shape == view.shape
+            ]
             if len(window.views) > 1 or not bounds:
                 return False
             host = torch.zeros(window.elements.shape, dtype=view.dtype, device="cpu")

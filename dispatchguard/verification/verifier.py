@@ -115,7 +115,9 @@ class Verifier:
         with NoTorchFunction():
             is_extra = not self.is_thorough and self.memory.is_settled(keys.signature, interceptor)
             try:
-                case = Case(call, keys, self.memory, self._scrutiny(), self._checks_all, interceptor, kernel, remedy, self._tell)
+                case = Case(
+                    call, keys, self.memory, self._scrutiny(), self._checks_all, interceptor, kernel, remedy, self._tell
+                )
                 return self._conduct(case)
             finally:
                 self.tally.seconds += (seconds := perf_counter() - started)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dispatchguard._torch.operators import decomposition_of
+from dispatchguard._torch.tensors import storage_id
 from dispatchguard.policy.ops.call import Call, map_tensors
 from dispatchguard.policy.ops.names import aten
 from dispatchguard.policy.rules.predicates import converts_on_download
@@ -14,11 +16,33 @@ from dispatchguard.policy.rules.schema import Entry
 from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
 from dispatchguard.remedies.device import attention, convolution, distributions, low_precision, matmul  # noqa: F401
 from dispatchguard.remedies.device.layout import packed
-from dispatchguard.remedies.device.recipes import DECOMPOSE, FLOATS, Limits, functional, require
+from dispatchguard.remedies.device.recipes import (
+    DECOMPOSE,
+    FLOATS,
+    Declined,
+    Limits,
+    functional,
+    is_prescribed,
+    require,
+)
 
 
 def decompose(call: Call, entry: Entry) -> Any:
-    return DECOMPOSE.apply(call, entry)
+    return DECOMPOSE.apply(call, entry, otherwise=None if is_prescribed(entry) else _as_torch_decomposes_it)
+
+
+def _as_torch_decomposes_it(call: Call, limits: Limits) -> Any:
+    """For a fault that a check has found, which then checks this too."""
+    require(call.op.namespace == "aten" and not call.op.writes_lists)
+    plain = functional(call) if call.op.written else call
+    if (decomposition := decomposition_of(plain.op)) is None:
+        raise Declined
+    arguments = plain.op.arguments.values()
+    keywords = {each.name: plain[each.name] for each in arguments if each.keyword_only}
+    result = decomposition(*(plain[each.name] for each in arguments if not each.keyword_only), **keywords)
+    require(result is not NotImplemented)
+    given = {storage_id(tensor) for tensor in call.operands}
+    return map_tensors(lambda tensor: tensor.clone() if storage_id(tensor) in given else tensor, result)
 
 
 @DECOMPOSE.register(aten("copy"))
