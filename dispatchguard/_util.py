@@ -59,6 +59,15 @@ def user_path(text: str | os.PathLike[str], what: str) -> Path:
     raise GuardError(f"{what}: cannot use the path {given!r}: {problem}")
 
 
+def read_at_most(path: Path, limit: int) -> bytes | None:
+    """The file's bytes, or None if it has more, as a device such as /dev/zero does. Raises OSError."""
+    content = bytearray()
+    with path.open("rb") as file:
+        while len(content) <= limit and (piece := file.read(1 << 20)):
+            content += piece
+    return None if len(content) > limit else bytes(content)
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, and a full disk loses nothing that was there."""
     path = path.resolve()

@@ -5,8 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+import os
 
+from dispatchguard._util import user_path
 from dispatchguard.cli.options import add_rule_options, add_target_options, target_facts
+from dispatchguard.errors import GuardError
 
 UNSUPPORTED = 1
 
@@ -27,7 +30,10 @@ def main(arguments: argparse.Namespace) -> int:
 
     # First, since a mistake here should not wait for gigabytes to load.
     target = ExportTarget(arguments.target, arguments.rules or (), arguments.ignore or (), **target_facts(arguments))
+    path = user_path(arguments.program, "audit")
+    if os.path.exists(path) and not os.path.isfile(path):  # zipfile would read a device such as /dev/zero without end
+        raise GuardError(f"cannot read {arguments.program}: it is not a regular file")
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback for each format that it tries
-    report = audit(programs.load(arguments.program), target=target)
+    report = audit(programs.load(path), target=target)
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     return UNSUPPORTED if report.events else 0

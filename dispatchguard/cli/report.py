@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dispatchguard._util import user_path
 from dispatchguard.errors import GuardError
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="from DISPATCHGUARD_REPORT or audit --json")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="from DISPATCHGUARD_REPORT or audit --json")
     parser.add_argument("--all", action="store_true", help="show every row of a long table")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
@@ -24,7 +24,8 @@ def main(arguments: argparse.Namespace) -> int:
     from dispatchguard.report.files import load
 
     by_target: dict[str | None, list[Saved]] = {}
-    for path in {path.resolve(): path for path in arguments.files}.values():  # patterns may overlap
+    paths = [user_path(name, "report") for name in arguments.files]
+    for path in {path.resolve(): path for path in paths}.values():  # patterns may overlap
         saved = load(path)
         by_target.setdefault(saved.target, []).append(saved)
     reports = [

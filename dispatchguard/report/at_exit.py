@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dispatchguard._util import printable
+from dispatchguard._util import printable, user_path
 from dispatchguard.errors import GuardError
 from dispatchguard.report import costs
 from dispatchguard.report.events import Event
@@ -60,11 +60,18 @@ def _tell(text: object) -> None:
             print(text, file=sys.stderr)
 
 
+def _can_write(path: Path) -> bool:
+    if os.path.exists(path):
+        return not path.is_dir() and os.access(path, os.W_OK)
+    folder = path.resolve().parent  # a link may lead anywhere
+    return os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
 class _ReportFile(Report):
     """The interventions of every guard in the process."""
 
     def __init__(self, path: Path) -> None:
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        if not _can_write(path):
             raise GuardError(f"DISPATCHGUARD_REPORT: cannot write {path}; name a file in a folder that exists")
         super().__init__()
         self._path = path
@@ -139,4 +146,4 @@ class _ReportFile(Report):
 
 @cache
 def _report_file(path: str) -> _ReportFile:
-    return _ReportFile(Path(path).expanduser().absolute())  # absolute, since the program may change directory
+    return _ReportFile(user_path(path, "DISPATCHGUARD_REPORT"))

@@ -8,10 +8,12 @@ from typing import Any
 
 import msgspec
 
-from dispatchguard._util import write_atomically
+from dispatchguard._util import read_at_most, write_atomically
 from dispatchguard.errors import GuardError
 from dispatchguard.report.events import Event
 from dispatchguard.report.report import FORMAT, Report
+
+MAX_FILE_BYTES = 1 << 28
 
 
 class Saved(msgspec.Struct):
@@ -47,7 +49,9 @@ def save(report: Report, path: Path) -> None:
 
 def load(path: Path) -> Saved:
     try:
-        document = json.loads(path.read_bytes())  # from bytes, it takes a BOM and UTF-16 too
+        if (content := read_at_most(path, MAX_FILE_BYTES)) is None:
+            raise ValueError(f"it holds more than {MAX_FILE_BYTES >> 20} MiB")
+        document = json.loads(content)  # from bytes, it takes a BOM and UTF-16 too
         if isinstance(document, dict) and type(version := document.get("version")) is int and version > FORMAT:
             raise GuardError(f"{path} is a report of version {version}: upgrade dispatchguard to read it")
         return _checked(document)

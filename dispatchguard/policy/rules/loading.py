@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dispatchguard.errors import RuleError
+from dispatchguard._util import read_at_most, user_path
+from dispatchguard.errors import GuardError, RuleError
 from dispatchguard.policy.ops.names import did_you_mean
 from dispatchguard.policy.rules import schema
 from dispatchguard.policy.rules.parameters import completed
@@ -42,23 +43,26 @@ def shipped_names() -> tuple[str, ...]:
 def load(source: str | os.PathLike[str]) -> LoadedPack:
     if isinstance(source, str) and (name := source.strip().lower()) in shipped_names():
         return _load_shipped(name)
-    return _parse(os.fspath(source), _read(Path(source).expanduser()), False)
+    try:
+        path = user_path(source, "rules")
+    except GuardError as error:
+        raise RuleError(str(error)) from None
+    return _parse(os.fspath(source), _read(path, os.fspath(source)), False)
 
 
 @cache
 def _load_shipped(name: str) -> LoadedPack:
-    return _parse(name, _read(SHIPPED / f"{name}.toml"), True)
+    return _parse(name, _read(SHIPPED / f"{name}.toml", name), True)
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path, origin: str) -> bytes:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+        content = read_at_most(path, MAX_FILE_BYTES)
     except OSError as error:
-        hint = did_you_mean(str(path), shipped_names()) or f" (shipped packs: {', '.join(shipped_names())})"
-        raise RuleError(f"{path}: cannot read this rule file: {error.strerror}{hint}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise RuleError(f"{path}: a rule file may hold at most {MAX_FILE_BYTES >> 20} MiB")
+        hint = did_you_mean(origin, shipped_names()) or f" (shipped packs: {', '.join(shipped_names())})"
+        raise RuleError(f"{origin}: cannot read this rule file: {error.strerror}{hint}") from None
+    if content is None:
+        raise RuleError(f"{origin}: a rule file may hold at most {MAX_FILE_BYTES >> 20} MiB")
     return content
 
 
