@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -11,17 +11,22 @@ from typing import Any, TypeVar, cast
 import torch
 
 from dispatchguard import backend, settings
-from dispatchguard._torch.dispatch import context_decorator, never_compiled
+from dispatchguard._torch.dispatch import never_compiled
 from dispatchguard._util import fork_safe_lock
 from dispatchguard.backend import BACKENDS
+from dispatchguard.errors import GuardError
 from dispatchguard.graphs.compile import integration
 from dispatchguard.intercept import overrides, threads
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.hooks.table import all_tables, table_for
 from dispatchguard.intercept.mode import scope
+from dispatchguard.intercept.mode.blocks import Block
+from dispatchguard.intercept.mode.decorators import decorated
 from dispatchguard.intercept.op_cache import OpCaches
+from dispatchguard.intercept.state import thread
 from dispatchguard.policy.policy import Policy, policy_for
 from dispatchguard.policy.target import Target, any_target, backend_named, local_target
+from dispatchguard.remedies.substitution import uninterrupted
 from dispatchguard.report import Report, at_exit
 from dispatchguard.report.recorder import Recorder, log
 from dispatchguard.settings import Source, Verify
@@ -61,6 +66,7 @@ class Guard:
         self._recorder = Recorder(self.report, *at_exit.requested_reports())
         self._policy(any_target(backend_named(device))).check_allowed(options.allow)  # fails before any op runs
         self._engine: Engine | None = None
+        self._with_defaults: Guard | None = None
 
     def _policy(self, target: Target) -> Policy:
         return policy_for(target, self._options.rules, self._options.ignore)
@@ -83,32 +89,52 @@ class Guard:
 
     @never_compiled
     def __enter__(self) -> Guard:
-        if (engine := self.engine()) is not None:
+        if (engine := self.engine()) is None:
+            return self
+        block = Block(engine, sys._getframe(1), self, self._engine_for_other_code)
+        try:
             self.report.resume_clock()
             integration.acquire()
+            block.holds_compiler = True
             threads.enter_guard(partial(engine.track, engine.policy, None))
-            scope.enter(engine, self)
-        return self
+            scope.open_block(block)
+            return self
+        except BaseException:  # such as Ctrl-C, after which `with` does not call `__exit__`
+            uninterrupted(partial(self._leave, block))
+            raise
 
     @never_compiled
     def __exit__(self, *exception: object) -> None:
-        if self._engine is not None:
-            scope.leave(self._engine)
-            if scope.innermost() is None:
-                threads.leave_guard()
+        if (engine := self._engine) is None:
+            return
+        block = None
+        try:
+            self._leave(block := scope.block_of(engine))
+        except GuardError:
+            raise
+        except BaseException:
+            uninterrupted(partial(self._leave, block or scope.block_of(engine)))
+            raise
+
+    def _leave(self, block: Block) -> None:
+        """This may be repeated."""
+        scope.close_block(block)
+        if not thread.blocks:
+            threads.leave_guard()
+        if block.holds_compiler:
+            block.holds_compiler = False
             integration.release()
-            self.report.stop_clock()
+        self.report.stop_clock()
+
+    def _engine_for_other_code(self) -> Engine:
+        """For what runs on the thread while this guard's coroutine or generator waits: the mode is still there."""
+        backend = backend_named(self._device)
+        if (outer := process.guard) is None or backend_named(outer._device) != backend:
+            outer = self._with_defaults = self._with_defaults or Guard(self._device, settings.Settings())
+        return cast(Engine, outer.engine())
 
     def __call__(self, function: F) -> F:
-        if not inspect.iscoroutinefunction(function):
-            return context_decorator(lambda: self, function)
-
-        @functools.wraps(function)
-        async def guarded(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return await function(*args, **kwargs)
-
-        return cast(F, guarded)
+        return decorated(self, function)
 
 
 def guard(
@@ -143,17 +169,23 @@ class _Process:
     def set(self, new: Guard | None, device_is_unused: bool = False) -> None:
         """`device_is_unused`: leave the device alone until the program's first tensor is about to reach it."""
         with self._lock:
-            waits = new is not None and device_is_unused and torch.backends.mps.is_built()
-            engine = new.engine() if new and not waits else None
-            for table in all_tables():
-                table.set_engine(engine if engine and engine.policy.target.dispatch_key == table.key else None)
-            if waits:
-                table_for(BACKENDS["mps"].dispatch_key).await_first_use(partial(self.set, new))
-            if (is_active := waits or engine is not None) != self._is_active:
-                (integration.acquire if is_active else integration.release)()
-            if self.guard is not None and self.guard is not new:
-                self.guard.report.stop_clock()
-            self.guard, self._is_active = new, is_active
+            uninterrupted(partial(self._switch_to, new, device_is_unused))
+
+    def _switch_to(self, new: Guard | None, device_is_unused: bool) -> None:
+        waits = new is not None and device_is_unused and torch.backends.mps.is_built()
+        engine = new.engine() if new and not waits else None
+        for table in all_tables():
+            table.set_engine(engine if engine and engine.policy.target.dispatch_key == table.key else None)
+        if waits:
+            table_for(BACKENDS["mps"].dispatch_key).await_first_use(partial(self.set, new))
+        if (is_active := waits or engine is not None) and not self._is_active:
+            integration.acquire()
+        was_active, self._is_active = self._is_active, is_active
+        if was_active and not is_active:
+            integration.release()
+        if self.guard is not None and self.guard is not new:
+            self.guard.report.stop_clock()
+        self.guard = new
 
 
 process = _Process()

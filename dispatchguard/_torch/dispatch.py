@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 from torch.utils._contextlib import context_decorator as context_decorator
@@ -54,13 +54,15 @@ _AUTOCAST_KEYS = [name for name in dir(Key) if name.startswith("Autocast")]
 AUTOCAST = key_set(*_AUTOCAST_KEYS)
 AUTOGRAD = key_set("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")
 VERSION_COUNTING = key_set("ADInplaceOrView")
+MODES = key_set("Python", "PythonTLSSnapshot")
 ABOVE_KERNELS = AUTOCAST | AUTOGRAD | VERSION_COUNTING
 
-_TRACER = private("_C._dispatch_key_parse")("Tracer")
+TRACER = private("_C._dispatch_key_parse")("Tracer")
 LAZY_BITS = (Key.Conjugate, Key.Negative, Key.ZeroTensor)
 
 INDUCTOR_MODULES = "torch._inductor."  # how the names of its generated modules begin
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -100,19 +102,39 @@ def keys_with_kernels(op: Operator) -> Any:
     return key_set(*filter(op.has_kernel, (*_AUTOCAST_KEYS, "ADInplaceOrView")))
 
 
-def pop_mode() -> Any:
-    return _pop(None)
+def mode_stack() -> list[Any]:
+    """This thread's modes, bottom first."""
+    return [mode_at(at) for at in range(mode_depth())]
 
 
-@contextmanager
-def modes_lifted() -> Iterator[list[Any]]:
-    """Empties this thread's mode stack, and puts back what the yielded list, bottom first, then holds."""
-    modes = [pop_mode() for _ in range(mode_depth())][::-1]
+def set_mode_stack(modes: Iterable[Any]) -> None:
+    """One loop in C, which no signal handler can interrupt."""
+    list(chain(map(_pop, [None] * mode_depth()), map(push_mode, modes)))
+
+
+def run_under(mode: Any, work: Callable[[], T]) -> T:
+    """Not `with mode`, whose Python code Ctrl-C could cut short, and which sets flags that all threads share."""
     try:
-        yield modes
+        push_mode(mode)
+        return work()
     finally:
-        for mode in modes:
-            push_mode(mode)
+        _pop(None)
+
+
+class modes_lifted:
+    """Empties this thread's mode stack, and puts back what the list that it gives, bottom first, then holds."""
+
+    def __enter__(self) -> list[Any]:
+        self._modes = mode_stack()
+        try:
+            set_mode_stack(())
+            return self._modes
+        except BaseException:
+            set_mode_stack(self._modes)
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        set_mode_stack(self._modes)
 
 
 def is_in_backward() -> bool:
@@ -124,10 +146,10 @@ def is_faking() -> bool:
 
 
 def _switch_tracing(state: Any) -> None:
-    was_excluded = _excluded_keys().has(_TRACER)  # as it is in a mode's handler, and torch asserts that it is not
-    set_key_excluded(_TRACER, False)
+    was_excluded = _excluded_keys().has(TRACER)  # as it is in a mode's handler, and torch asserts that it is not
+    set_key_excluded(TRACER, False)
     _set_tracing_state(state)
-    set_key_excluded(_TRACER, was_excluded)
+    set_key_excluded(TRACER, was_excluded)
 
 
 def untraced(function: F) -> F:

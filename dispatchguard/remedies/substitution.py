@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import signal
+import threading
 from collections.abc import Callable
 from itertools import count
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +16,8 @@ from dispatchguard._torch.operators import Argument
 from dispatchguard.policy.ops.call import Call, map_tensors
 from dispatchguard.policy.ops.roles import is_written
 from dispatchguard.policy.ops.shapes import span
+
+T = TypeVar("T")
 
 
 class RunGuarded(NamedTuple):
@@ -34,13 +39,28 @@ def _strides(tensor: Tensor) -> tuple[int, ...] | None:
     return tensor.stride() if tensor.layout is torch.strided else None
 
 
-def uninterrupted(write_back: Callable[[], None]) -> None:
-    """Finishes the writes before Ctrl-C takes effect, so that no tensor is left half written."""
+def uninterrupted(work: Callable[[], None]) -> None:
+    """Finishes work that may be repeated, such as writing results back, before Ctrl-C takes effect."""
     try:
-        write_back()
+        work()
     except KeyboardInterrupt:
-        write_back()
+        uninterrupted(work)
         raise
+
+
+def holding_ctrl_c(work: Callable[[], T]) -> T:
+    """The same for work that must not be repeated, such as an in-place op in pieces. It costs two system calls."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        return work()
+    held: list[tuple[int, FrameType | None]] = []
+    try:
+        signal.signal(signal.SIGINT, lambda number, frame: held.append((number, frame)))
+        return work()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 def run_with_substitutes(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dispatchguard._torch import dispatch
-from dispatchguard._torch.dispatch import mode_depth, never_compiled, pop_mode, push_mode, set_key_excluded
+from dispatchguard._torch.dispatch import mode_depth, never_compiled, run_under, set_key_excluded
 from dispatchguard._torch.operators import Operator, OpOverload, operator_of
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.op_cache import Clearance
@@ -36,12 +36,15 @@ class _Entry(NamedTuple):
 
 class GuardMode(dispatch.QuietMode):
     supports_higher_order_operators = True
+    choose_engine: Callable[[], Engine] | None = None  # asked at each op while a block can be suspended
 
     def serve(self, engine: Engine) -> None:
         self.engine, self._entries = engine, engine.caches.mode_entries
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
+        if self.choose_engine is not None:
+            self.serve(self.choose_engine())
         try:
             run, shape, metadata, path, keys = self._entries[id(func)]
         except KeyError:
@@ -77,7 +80,7 @@ class GuardMode(dispatch.QuietMode):
                 return self.redispatch(Call(operator_of(func), args, kwargs))
             return run(*args, **kwargs) if kwargs else run(*args)
         except Exception as error:
-            return self.engine.retry_on_cpu(Call(operator_of(func), args, kwargs), self, error)
+            return self.engine.retry_on_cpu(Call(operator_of(func), args, kwargs).readable(), self, error)
 
     def _entry_for(self, op: Operator) -> _Entry:
         cache = self.engine.caches[op]
@@ -139,15 +142,12 @@ class GuardMode(dispatch.QuietMode):
             return self.run_guarded(partial(kernel, *args, **call.kwargs), keys)
 
     def run_guarded(self, work: Callable[[], Any], keys: Any = dispatch.NO_KEYS) -> Any:
-        outer, depth = thread.enclosing_keys, mode_depth()
+        outer = thread.enclosing_keys
         try:
             thread.enclosing_keys = keys
-            push_mode(self)
-            return work()
+            return run_under(self, work)
         finally:
             thread.enclosing_keys = outer
-            if mode_depth() > depth:
-                pop_mode()
 
     def _higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Such an op insists on an empty mode stack, so the guard goes inside the functions that it is given."""

@@ -3,68 +3,93 @@
 from __future__ import annotations
 
 import atexit
-from dataclasses import dataclass
+import sys
+from functools import partial
 from typing import Any
 
 from dispatchguard._torch import dispatch
 from dispatchguard.errors import GuardError
 from dispatchguard.intercept.engine import Engine
+from dispatchguard.intercept.mode.blocks import Block, engine_of, innermost_of
 from dispatchguard.intercept.mode.mode import GuardMode
 from dispatchguard.intercept.state import thread
 
 
-@dataclass(eq=False)
-class _Block:
-    engine: Engine
-    mode: GuardMode
-    owner: Any  # the public object
-
-
 def innermost() -> Engine | None:
-    return thread.blocks[-1].engine if thread.blocks else None
+    """The engine that the mode serves for the running code. None if this thread has no mode."""
+    return engine_of(thread.blocks) if thread.blocks else None
 
 
 def innermost_owner() -> Any:
-    return next((block.owner for block in thread.blocks[::-1] if block.owner is not None), None)
+    return (block := innermost_of([each for each in thread.blocks if each.owner is not None])) and block.owner
 
 
-def _switch_thread(lifts_only_cpu_tensors: bool, uses_autograd_thread: bool) -> tuple[bool, bool]:
-    before = dispatch.lifts_only_cpu_tensors(), dispatch.is_multithreading_enabled()
+def _switch_thread(lifts_only_cpu_tensors: bool, uses_autograd_thread: bool) -> None:
     dispatch.lift_only_cpu_tensors(lifts_only_cpu_tensors)
     dispatch.set_multithreading_enabled(uses_autograd_thread)
-    return before
 
 
-def enter(engine: Engine, owner: object = None) -> None:
+def _serve(mode: GuardMode) -> bool:
+    """Returns whether any block has this mode."""
+    if sharers := [each for each in thread.blocks if each.mode is mode]:
+        mode.serve(sharers[-1].engine)
+        mode.choose_engine = partial(engine_of, sharers) if any(each.frame for each in sharers) else None
+    return bool(sharers)
+
+
+def open_block(block: Block) -> None:
+    """Wherever this is interrupted, `close_block` undoes it."""
+    stack = dispatch.mode_stack()
+    if not thread.blocks:
+        thread.torch_flags = dispatch.lifts_only_cpu_tensors(), dispatch.is_multithreading_enabled()
+    # While it handles an op the mode is off the stack, and a kernel may open a guard of its own.
+    is_shared = bool(thread.blocks) and thread.blocks[-1].mode in stack
+    block.mode = thread.blocks[-1].mode if is_shared else GuardMode()
     if not thread.blocks:
         # No mode sees the move in torch.tensor(data, device=...) without the first flag, which autograd's thread would
         # not inherit. So backward passes run on this one, as the CPU's do.
-        thread.torch_flags = _switch_thread(True, False)
-    with dispatch.modes_lifted() as stack:
-        # While it handles an op the mode is off the stack, and a kernel may open a guard of its own.
-        if not thread.blocks or (mode := thread.blocks[-1].mode) not in stack:
-            # At the bottom, nearest the device: other modes see the user's ops and not ours, and theirs are guarded.
-            stack.insert(0, mode := GuardMode())
-        mode.serve(engine)
-        thread.blocks.append(_Block(engine, mode, owner))
+        _switch_thread(True, False)
+    block.pass_on_to_tasks(thread.blocks)
+    thread.blocks.append(block)
+    _serve(block.mode)
+    if not is_shared:
+        # At the bottom, nearest the device: other modes see the user's ops and not ours, and theirs are guarded.
+        dispatch.set_mode_stack([block.mode, *stack])
+
+
+def close_block(block: Block) -> None:
+    """This may be repeated, and blocks may be closed in any order."""
+    if block.mode is None:
+        return
+    thread.blocks = [each for each in thread.blocks if each is not block]
+    if not _serve(block.mode):
+        dispatch.set_mode_stack([mode for mode in dispatch.mode_stack() if mode is not block.mode])
+    if not thread.blocks:
+        _switch_thread(*thread.torch_flags)
+
+
+def block_of(engine: Engine) -> Block:
+    """The one that the running code entered, since several coroutines may be inside one guard."""
+    if not (blocks := [each for each in thread.blocks if each.engine is engine]):
+        raise GuardError("A guard must be left on the thread that entered it. To cover many threads, use enable().")
+    return innermost_of(blocks) or blocks[-1]
+
+
+def enter(engine: Engine) -> None:
+    block = Block(engine, sys._getframe(1))
+    try:
+        open_block(block)
+    except BaseException:
+        close_block(block)
+        raise
 
 
 def leave(engine: Engine) -> None:
-    """Removes by identity, since generators and coroutines leave their blocks in any order."""
-    if (block := next((each for each in thread.blocks[::-1] if each.engine is engine), None)) is None:
-        raise GuardError("A guard must be left on the thread that entered it. To cover many threads, use enable().")
-    thread.blocks.remove(block)
-    if sharers := [each for each in thread.blocks if each.mode is block.mode]:
-        block.mode.serve(sharers[-1].engine)
-        return
-    with dispatch.modes_lifted() as stack:
-        stack[:] = [mode for mode in stack if mode is not block.mode]
-    if not thread.blocks:
-        _switch_thread(*thread.torch_flags)
+    close_block(block_of(engine))
 
 
 @atexit.register
 def _leave_all() -> None:
     """Torch's thread-local state must not outlive the interpreter with Python objects in it."""
-    while engine := innermost():
-        leave(engine)
+    for block in thread.blocks[::-1]:
+        close_block(block)

@@ -27,6 +27,7 @@ from dispatchguard.remedies.device.layout import in_order, result_order
 from dispatchguard.remedies.device.reinterpret import reinterpret
 from dispatchguard.remedies.device.upcast import upcast
 from dispatchguard.remedies.raw_bytes import byte_offset, is_dense, unexpanded
+from dispatchguard.remedies.substitution import holding_ctrl_c
 
 # These read or return storage as a view does, without a schema that says so.
 _UNDECLARED_ALIASES = aten("_unsafe_view unsafe_split unsafe_split_with_sizes as_strided_copy as_strided_scatter")
@@ -48,6 +49,8 @@ def _like_the_op(remedy: Remedy, call: Call, entry: Entry) -> Any:
             return result.as_strided_(moved.shape, moved.stride()).copy_(moved)
         return moved
 
+    if call.op.written and remedy in (chunk, decompose):  # the others write once, at the end
+        return holding_ctrl_c(lambda: map_tensors(laid_out, remedy(call, entry)))
     return map_tensors(laid_out, remedy(call, entry))
 
 

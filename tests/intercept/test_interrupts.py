@@ -1,0 +1,100 @@
+"""Ctrl-C at each moment in turn leaves a write done or undone, and the guard whole."""
+
+import signal
+import sys
+from itertools import count
+
+import pytest
+import torch
+from support import counts, sample
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+import dispatchguard
+from dispatchguard.intercept.state import NO_WORK, thread
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
+def interrupted_at(moment, work):
+    """Whether the work lasted until that moment. Python runs a handler as a function starts, or after a C call."""
+    moments, fired = count(), []
+
+    def watch(frame, event, argument):
+        # No Python code can act before the first instruction of `__exit__`.
+        is_moment = event == "c_return" or (event == "call" and frame.f_code.co_name != "__exit__")
+        if is_moment and next(moments) == moment:
+            fired.append(sys.setprofile(None))
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(watch)
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return bool(fired)  # Python drops what a finalizer raises
+
+
+def state():
+    flags = torch._C._only_lift_cpu_tensors(), torch._C._is_multithreading_enabled()
+    keys = str(torch._C._dispatch_tls_local_include_set()), str(torch._C._dispatch_tls_local_exclude_set())
+    return _get_current_dispatch_mode_stack(), flags, keys, dispatchguard.current(), thread.own_work() is NO_WORK
+
+
+class Idle(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("outer", [Idle, dispatchguard.guard])
+def test_while_a_guard_is_entered_and_left(device, outer):
+    active = dispatchguard.guard(float64="float32")
+
+    def work():
+        with active:
+            pass
+
+    with outer():
+        work()
+        before, moment = state(), 0
+        while interrupted_at(moment, work):
+            assert state() == before, moment
+            moment += 1
+        with active:
+            assert torch.ones(0, device=device).sum().item() == 0
+    assert moment > 20
+    assert counts(active, "empty")["sum"] == 1
+
+
+REMEDIES = {
+    "cpu": ['action = "cpu"'],
+    "contiguous": ['action = "contiguous"'],
+    "upcast": ['action = "upcast"'],
+    "chunk": ['action = "chunk"', "parameters = { max_elements = 4 }"],
+}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("remedy", REMEDIES)
+def test_inside_a_remedy(protect, device, rule_file, remedy):
+    start = sample(4, 3, dtype=torch.float16).T
+    outcomes, allowed = set(), {"undone": start.tolist(), "done": start.cumsum(1).tolist()}
+    with protect(rules=[rule_file('ops = ["cumsum_"]', *REMEDIES[remedy])], verify=False) as active:
+        start.to(device).cumsum_(1)
+        before = state()
+        for moment in count(0, 23):
+            x = start.to(device)
+            if not interrupted_at(moment, lambda: x.cumsum_(1)):  # noqa: B023 - it is called at once
+                break
+            assert state() == before, moment
+            outcomes.add(next((name for name, value in allowed.items() if value == x.tolist()), moment))
+        assert x.tolist() == allowed["done"]
+    assert outcomes == {"done", "undone"}
+    assert counts(active, remedy)["cumsum_"]
