@@ -37,6 +37,7 @@ PATCHES = {
     # From the first guard on, since a backward pass can outlast its block:
     "torch.mps:_initialized": "Without it, torch.utils.checkpoint does not restore the device's random state.",
     "torch.mps:device": "torch.utils.checkpoint enters it around that state.",
+    "aten::convolution": "Under a mode or a remedy, torch.jit.trace loses it and the other ops in `_torch/tracer.py`.",
     "aten::ctc_loss.Tensor": "Under any dispatch mode it stops accepting its lengths on the CPU.",
     "aten::linalg_svd": "Up to torch 2.13, its MPS kernel has a gradient only while autograd is on inside it.",
 }

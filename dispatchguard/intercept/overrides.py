@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dispatchguard._torch import patching
+from dispatchguard._torch import patching, tracer
 from dispatchguard._torch.dispatch import never_compiled
 from dispatchguard._torch.operators import IMPLICIT, find_operator
 from dispatchguard._torch.registration import Registration, kernel_for
@@ -22,9 +22,15 @@ def install(dispatch_key: str | None) -> list[Registration]:
     """Stays for good, and changes no op while nothing is guarded."""
     patching.supply("torch.mps:_initialized", True)
     patching.supply("torch.mps:device", lambda index: nullcontext())  # there is one GPU
+    _ops_that_the_tracer_does_not_record()
     svd = find_operator("aten::linalg_svd")
     is_hand_registered = dispatch_key is not None and svd.has_kernel(dispatch_key)
     return [_ctc_loss_with_cpu_lengths(), *([_svd_above_autograd(dispatch_key)] if is_hand_registered else [])]
+
+
+@cache
+def _ops_that_the_tracer_does_not_record() -> object:
+    return tracer.open_unrecorded_ops(active.is_watching)
 
 
 @cache
