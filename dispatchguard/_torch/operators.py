@@ -132,6 +132,11 @@ class Operator:
         key = IMPLICIT if implicit else EXPLICIT if self.has_kernel(EXPLICIT) else STRUCTURED
         return partial(self.overload._op_dk, _COMPOSITE_KEYS[key])
 
+    def kernel_for_cpu(self) -> Callable[..., Any] | None:
+        """What dense CPU tensors would reach below the dispatch modes. A mode still sees the ops inside it."""
+        key = next(filter(self.has_kernel, ("CPU", EXPLICIT, STRUCTURED, IMPLICIT)), None)
+        return partial(self.overload._op_dk, _key_named(key)) if key else None
+
     def siblings(self) -> list[Operator]:
         """Every overload of this op that the dispatcher knows, this one included."""
         return overloads_of(self.overload.overloadpacket)

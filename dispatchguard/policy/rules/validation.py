@@ -11,8 +11,9 @@ import torch
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from dispatchguard._torch.dispatch import QuietMode
-from dispatchguard._torch.operators import IMPLICIT, Operator
+from dispatchguard._torch.operators import IMPLICIT, Operator, operator_of
 from dispatchguard.errors import RuleError
+from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.names import EVERY_OP, Catalogue, did_you_mean, op_key, parse_dtype
 from dispatchguard.policy.ops.roles import DATA_MOVERS
 from dispatchguard.policy.ops.shapes import shape_function
@@ -107,13 +108,18 @@ def inner_ops(op: Operator) -> set[str]:
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if not func.is_view and "view" not in str(func):
                 seen.add(str(func.overloadpacket))
-            return func(*args, **kwargs or {})
+            call = Call(operator_of(func), args, kwargs or {})
+            if "generator" in call.op.arguments:
+                return call.replace(generator=torch.Generator("cpu")).run()
+            if "nondeterministic_seeded" in call.op.tags:
+                raise NotImplementedError  # it would draw from the program's own generator
+            return call.run()
 
     for rank in range(1, 6):
         tensor = torch.ones((2,) * rank, device="cpu")
         guesses = {"Tensor": tensor, "List[Tensor]": [tensor], "int": 0, "List[int]": [2], "bool": False, "float": 0.5}
         needed = {name: guesses.get(argument.type) for name, argument in op.arguments.items() if argument.required}
-        with suppress(Exception), torch.random.fork_rng(devices=[]), torch.inference_mode(False), Recorder():
+        with suppress(Exception), torch.inference_mode(False), Recorder():
             op.run(**needed)
     return seen
 

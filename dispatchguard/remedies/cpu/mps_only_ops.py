@@ -13,7 +13,7 @@ from dispatchguard._torch.dispatch import AUTOGRAD, VERSION_COUNTING, keys_allow
 from dispatchguard._torch.tensors import TWISTER_WORDS, attention_math, lstm
 from dispatchguard.errors import GuardError
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.remedies.cpu.rng import Seed, cpu_stream_from, draw_seed
+from dispatchguard.remedies.cpu.rng import Seed, draw_seed, drawing_from
 
 aten = torch.ops.aten
 _LSTM_OPTIONS = ("has_biases", "num_layers", "dropout", "train", "bidirectional", "batch_first")
@@ -101,8 +101,8 @@ def _overrideable_convolution_backward(call: Call) -> tuple[Tensor, ...]:
 
 
 def _run_lstm(call: Call, tensors: list[Tensor], seed: Seed) -> tuple[Tensor, Tensor, Tensor]:
-    with cpu_stream_from(seed):
-        return lstm(tensors[0], tensors[1:3], tensors[3:], *(call[name] for name in _LSTM_OPTIONS))
+    run = partial(lstm, tensors[0], tensors[1:3], tensors[3:], *(call[name] for name in _LSTM_OPTIONS))
+    return drawing_from(seed, run) if call["dropout"] and call["train"] else run()
 
 
 def _lstm(call: Call) -> tuple[Tensor, ...]:

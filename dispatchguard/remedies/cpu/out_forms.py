@@ -34,8 +34,7 @@ def _equal_out_form(op: Operator) -> Operator | None:
     # A loss uses its `out=` for scratch space, and warns that it has resized it.
     if not is_guaranteed or op.written or "dynamic_output_shape" in op.tags or "reduction" in op.arguments:
         return None
-    forms = (each for each in op.siblings() if len(each.written) == op.result_count and each.inputs() == op.inputs())
-    return next(forms, None)
+    return op.out_form
 
 
 def key_of(call: Call, transfer: HostTransfer) -> Key | None:
