@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from functools import cache
 
@@ -57,6 +58,11 @@ def coo_like(like: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) ->
     return make(
         like.sparse_dim(), like.dense_dim(), like.shape, indices, values, **options, is_coalesced=like.is_coalesced()
     )
+
+
+def is_unpickling() -> bool:
+    """Whether torch is rebuilding a stored tensor, as it does in `torch.load`."""
+    return any(frame.f_globals is vars(private("_utils")) for frame, _ in traceback.walk_stack(None))
 
 
 def version_of(tensor: torch.Tensor) -> int | None:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dispatchguard._torch.tensors import is_unpickling
+from dispatchguard.errors import GuardError
 from dispatchguard.policy.decide import requested_dtype
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import Role
@@ -32,21 +34,32 @@ def run_lowered(call: Call, dtype: torch.dtype) -> Any:
     if source is not None and source.is_cpu:  # a copy that also converts has faults of its own
         call = call.replace(self=source.to(LOWERED[dtype]))
     result = call.replace(dtype=LOWERED[dtype]).run()
-    if isinstance(result, Tensor) and result.numel() <= 1:
-        setattr(result, _ASKED_FOR, dtype)
+    if isinstance(result, Tensor) and result.layout is torch.strided:
+        setattr(result.untyped_storage(), _ASKED_FOR, dtype)
+        if result.numel() <= 1:
+            setattr(result, _ASKED_FOR, dtype)
     return result
 
 
 def is_set_to_wide_bytes(call: Call) -> bool:
-    """`torch.load` makes an empty float64 tensor, which was lowered, and then points it at the stored bytes."""
-    is_set_to_storage = call.op.packet == "aten.set_" and "Storage" in call.op.overload_name
-    return is_set_to_storage and hasattr(call["self"], _ASKED_FOR)
+    """Whether a tensor that was lowered as it was made is pointed at bytes that may not have been."""
+    return call.op.packet == "aten.set_" and "source" in call.op.arguments and hasattr(call["self"], _ASKED_FOR)
 
 
 def set_to_lowered_bytes(call: Call) -> Tensor:
-    tensor, dtype = call["self"], vars(call["self"]).pop(_ASKED_FOR)
-    wide = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(call["source"]).cpu().view(dtype)
-    call.replace(source=wide.to(LOWERED[dtype]).to(tensor.device).untyped_storage()).run()
+    """`torch.load` makes an empty float64 tensor and points it at the stored bytes, which must be lowered too."""
+    tensor, source = call["self"], call["source"]
+    dtype = getattr(tensor, _ASKED_FOR)
+    if not isinstance(source, Tensor) and not hasattr(source, _ASKED_FOR) and source.nbytes():
+        if not is_unpickling():
+            raise GuardError(
+                f'Under float64="float32", {call.op.name} cannot tell whether this storage holds {dtype} or has been '
+                'lowered. Pass the tensor in place of its storage, or use float64="exact".'
+            )
+        wide = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(source).cpu().view(dtype)
+        call = call.replace(source=wide.to(LOWERED[dtype]).to(tensor.device).untyped_storage())
+    delattr(tensor, _ASKED_FOR)  # first, since the kernel calls `set_` again
+    call.run()
     return tensor
 
 

@@ -81,6 +81,30 @@ def lazy_modules(device):
     return torch.zeros_like(layer(sample(1, 3, 4, dtype=DOUBLE, device=device)))
 
 
+def state_of_a_lazy_module(device):
+    first, second = (torch.nn.LazyConv1d(2, 1).to(device, DOUBLE) for _ in range(2))
+    second.load_state_dict(first.state_dict())
+    return torch.zeros_like(second(sample(1, 3, 4, dtype=DOUBLE, device=device)))
+
+
+def write_to_a_subclass_that_misstates_its_shape(device):
+    class Packed(torch.Tensor):
+        shape = property(lambda self: torch.Size([0, 7]))
+
+    x = sample(3, dtype=DOUBLE, device=device)
+    assert (packed := x.as_subclass(Packed)).mul_(2) is packed
+    return x
+
+
+def sparse_writes_through_aliases(device):
+    x = torch.sparse_coo_tensor([[0, 2]], [1.0, 4.0], (3,), dtype=DOUBLE, check_invariants=False).coalesce().to(device)
+    values = x.values()
+    x.data.div_(4), x.detach().neg_(), x.mul_(3)
+    before_growing = values.clone()
+    x.add_(torch.ones(3, dtype=DOUBLE).to_sparse().to(device))
+    return before_growing, values, x.to_dense()
+
+
 def gradient_of_scattering_nothing(device):
     x, index = sample(2, 3, device=device).requires_grad_(), torch.empty(0, 3, dtype=torch.long, device=device)
     return torch.autograd.grad(x.scatter(0, index, x[:0] * 2).sum(), x)
@@ -151,6 +175,9 @@ def forward_gradient(device):
         numbers_that_the_kernel_wraps,
         integers_and_a_float64_scalar,
         lazy_modules,
+        state_of_a_lazy_module,
+        write_to_a_subclass_that_misstates_its_shape,
+        sparse_writes_through_aliases,
         gradient_of_scattering_nothing,
         tracing,
         literal_in_a_backward_hook,

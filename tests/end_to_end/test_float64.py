@@ -12,6 +12,8 @@ import safetensors.torch
 import torch
 from support import assert_like_cpu, counts, run_python, sample
 
+from dispatchguard import GuardError
+
 from dispatchguard import GuardError, disable, guard
 from dispatchguard.intercept.hooks import live_tensors
 from dispatchguard.remedies import raw_bytes
@@ -225,3 +227,20 @@ def test_a_device_that_garbles_such_views_gives_a_clear_error(protect, device, m
     raw_bytes.check_storage.cache_clear()
     with protect(), pytest.raises(GuardError, match=r"cannot hold torch\.float64"):
         torch.empty(3, dtype=F64, device=device)
+
+
+@pytest.mark.parametrize("source_of", [lambda x: x, lambda x: (x * 2)[1:], lambda x: x.untyped_storage()])
+def test_set_of_a_lowered_tensor_keeps_its_values(protect, device, source_of):
+    def compute(device):
+        source = source_of(torch.arange(1.0, 5, dtype=torch.float64).to(device))
+        return torch.empty(0, dtype=torch.float64, device=device).set_(source).float()
+
+    with protect(float64="float32"):
+        for _ in range(2):
+            assert_like_cpu(compute, device)
+
+
+def test_set_does_not_guess_whether_a_storage_was_lowered(protect, device):
+    with protect(float64="float32"), pytest.raises(GuardError, match="Pass the tensor"):
+        storage = (torch.ones(4, dtype=torch.float64, device=device) * 2).untyped_storage()
+        torch.empty(0, dtype=torch.float64, device=device).set_(storage)

@@ -124,8 +124,13 @@ class Call:
         """The call with operands whose metadata can be read without running a subclass's code."""
         if self.op.namespace != "aten" or all(type(tensor) is Tensor for _, tensor in self.tensors):
             return self
+        keeps_written = "inplace_view" in self.op.tags  # as for `out=`, an alias would not pass a new shape on
+
+        def readable(argument: Argument, tensor: Tensor) -> Tensor:
+            return tensor if argument.is_out or (argument.written and keeps_written) else as_readable(tensor)
+
         with NoTorchFunction():
-            return self.map_tensors(lambda argument, tensor: tensor if argument.written else as_readable(tensor))
+            return self.map_tensors(readable)
 
     def run(self) -> Any:
         """Dispatch this call afresh."""

@@ -43,6 +43,7 @@ class HostTransfer:
         self.has_aliased = False
         self._is_idle = False  # whether the device has finished all that was queued
         self._aliased: dict[torch.UntypedStorage, Tensor] = {}  # by a host storage, a device tensor over the same bytes
+        self._coo_parts: dict[int, tuple[Tensor, Tensor]] = {}  # as they were downloaded, by the sparse tensor's id
 
     def run(
         self, call: Call, kernel: Callable[[Call], Any], ready: dict[int, Tensor] | None = None, may_alias: bool = True
@@ -83,7 +84,7 @@ class HostTransfer:
             if tensor.is_cpu or id(tensor) in hosts:
                 continue
             if tensor.layout is not torch.strided:
-                hosts[id(tensor)] = _map_coo(self.download, tensor) if tensor.is_sparse else tensor.cpu()
+                hosts[id(tensor)] = self._download_coo(tensor) if tensor.is_sparse else tensor.cpu()
             elif tensor.numel() == 0:
                 nothing = torch.empty(0, dtype=tensor.dtype, device="cpu")
                 nothing.as_strided_(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -139,6 +140,11 @@ class HostTransfer:
             self._copy(host, core)
         return host if core is tensor else host.expand(tensor.shape)
 
+    def _download_coo(self, tensor: Tensor) -> Tensor:
+        host = _map_coo(self.download, tensor)
+        self._coo_parts[id(tensor)] = coo_parts(host)
+        return host
+
     def _copy(self, target: Tensor, source: Tensor) -> None:
         """Through an alias if there is one, since each copy by the device is a wait for it."""
         aliased = alias_tensor(source if target.is_cpu else target) if self._shares_memory() else None
@@ -149,11 +155,23 @@ class HostTransfer:
             raw_bytes.copy_bits(*((target, aliased) if target.is_cpu else (aliased, source)))
 
     def _write_back(self, tensor: Tensor, host: Tensor) -> None:
-        if tensor.layout is not torch.strided:
+        if id(tensor) in self._coo_parts:
+            self._write_back_coo(tensor, host)
+        elif tensor.layout is not torch.strided:
             tensor.data = self.upload(host) if host.is_sparse else host.to(tensor.device)
         elif host.untyped_storage() not in self._aliased and tensor.numel():
             self._is_idle = False  # `resize_` may have queued a copy, into a buffer that queued work still uses
             self._copy(raw_bytes.unexpanded(tensor), raw_bytes.unexpanded(host))
+
+    def _write_back_coo(self, tensor: Tensor, host: Tensor) -> None:
+        """A kernel writes into the indices and values, which aliases share, or replaces them. This does the same."""
+        parts = []
+        for part, given, left in zip(coo_parts(tensor), self._coo_parts[id(tensor)], coo_parts(host), strict=True):
+            is_kept = storage_id(left) == storage_id(given) and left.shape == given.shape == part.shape
+            if is_kept:
+                self._write_back(part, left)
+            parts.append(part if is_kept else self.upload(left))
+        tensor.data = coo_like(host, *parts)
 
     def allocate(self, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         self._is_idle = False  # another thread's queued work may still use a recycled buffer
