@@ -12,8 +12,6 @@ import safetensors.torch
 import torch
 from support import assert_like_cpu, counts, run_python, sample
 
-from dispatchguard import GuardError
-
 from dispatchguard import GuardError, disable, guard
 from dispatchguard.intercept.hooks import live_tensors
 from dispatchguard.remedies import raw_bytes
