@@ -32,6 +32,7 @@ from dispatchguard.remedies import float64
 from dispatchguard.remedies.actions import RunGuarded, run_remedy
 from dispatchguard.remedies.cpu.fallback import raise_if_cpu_refuses, transfer_for
 from dispatchguard.remedies.foreach import member_calls
+from dispatchguard.remedies.substitution import holding_ctrl_c
 from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Settings
 
@@ -209,7 +210,7 @@ class Engine:
             if isinstance(entry, DtypeGap) and _is_sparse(call):
                 self.track(self.policy, None)  # a sparse tensor allocates inside its constructor, where only hooks see
             if is_foreach and entry in self.policy.rules and (members := member_calls(call)):
-                results = [self.handle(member, interceptor) for member in members]
+                results = holding_ctrl_c(lambda: [self.handle(member, interceptor) for member in members])
                 return list(tensors_in(results)) if op.result_count else None
             versions = _versions(call) if is_foreach else []
             result, bytes_moved = self.attempt(call, interceptor, verdict, skip)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -19,7 +19,7 @@ from dispatchguard.report.location import users_line
 from dispatchguard.verification import large_values
 from dispatchguard.verification.cross_check import FAILED, CrossCheck, Scrutiny, Trial
 from dispatchguard.verification.examination import Examination, Suspicion, Values
-from dispatchguard.verification.findings import Finding
+from dispatchguard.verification.findings import Finding, Findings
 from dispatchguard.verification.keys import Keys
 from dispatchguard.verification.memory import Memory, described
 from dispatchguard.verification.mending import verdict_for, with_remedy
@@ -31,6 +31,14 @@ _REPEATS, _REPEATS_FOR_ALL = 4, 2000  # in which a wrong answer must show again
 _PASSES_TO_LIFT = 4
 
 Conclusion = tuple[Literal["healthy", "unchecked", "inconclusive"], str]
+
+
+def _noting(findings: Findings, keys: Keys, seen: Finding, values: Values) -> AbstractContextManager[None]:
+    if findings.folder is None:
+        return nullcontext()
+    if values == "large values":
+        return findings.noting(replace(seen, kind="aborts", key=keys.family))
+    return findings.noting(replace(described(keys, seen), kind="aborts", family=keys.family, extent=keys.extent))
 
 
 @dataclass
@@ -48,23 +56,12 @@ class Case:
     tell: Callable[[Call, Suspicion], object]  # of each wrong answer
 
     def __post_init__(self) -> None:
-        self._examination = Examination(self.call, self.scrutiny, self.kernel, self._noting)
-        self._watch = thread.watch()
-
-    @cached_property
-    def _seen(self) -> Finding:
         file, line = users_line()[0]
-        return Finding(self.keys.op, self.keys.signature, "wrong", self.keys.shape, location=f"{file}:{line}")
-
-    @cached_property
-    def _abort(self) -> Finding:
-        return replace(
-            described(self.call, self._seen), kind="aborts", family=self.keys.family, extent=self.keys.extent
-        )
-
-    def _noting(self, values: Values) -> AbstractContextManager[None]:
-        abort = replace(self._abort, key=self.keys.family, family="") if values == "large values" else self._abort
-        return self.memory.findings.noting(abort)
+        self._seen = Finding(self.keys.op, self.keys.signature, "wrong", self.keys.shape, location=f"{file}:{line}")
+        # No bound method: a cycle would keep the user's tensors alive until the next collection.
+        noting = partial(_noting, self.memory.findings, self.keys, self._seen)
+        self._examination = Examination(self.call, self.scrutiny, self.kernel, noting)
+        self._watch = thread.watch()
 
     def run_unchecked(self, conclusion: Conclusion | None, result: Any = NOT_RUN) -> Outcome:
         """Makes the user's call, unless there is its result. Without a conclusion, only this run is spared a check."""
@@ -80,7 +77,7 @@ class Case:
             memory.note_tries((keys.shape, self.interceptor), (keys.signature, self.interceptor))
             memory.tally.meet(keys.op, keys.signature)
         else:
-            memory.conclude(self.call, keys, *conclusion)
+            memory.conclude(keys, *conclusion)
         return Outcome(result)
 
     def run(self) -> Outcome:
@@ -137,7 +134,7 @@ class Case:
             result = thread.run_as_own(partial(hand_over, self.call, agreed.ran, agreed.result)) if is_kept else NOT_RUN
             return self.run_unchecked(("inconclusive", PROVES_LITTLE), result)
         self.tell(self.call, confirmed or suspicion)
-        fault = described(suspicion.check.call if suspicion.values == "large values" else self.call, self._seen)
+        fault = described(keys, self._seen)
         memory.strikes[keys.signature] += 1
         if (confirmed is None and memory.strikes[keys.signature] < 2) or not examination.is_device_sound():
             return Outcome(verdict=verdict_for(fault, suspicion.problem))  # this call is mended, and nothing is kept

@@ -139,7 +139,7 @@ class Comparison:
     @cached_property
     def _telling(self) -> list[Tensor]:
         """For each output, the elements that would differ if the kernel wrote zeros, NaN or nothing."""
-        masks = []
+        masks: list[Tensor] = []
         for output in self._compared.values():
             if masks and not is_inexact(output.dtype):
                 continue  # an index or a status is often rightly zero

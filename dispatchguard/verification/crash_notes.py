@@ -110,9 +110,13 @@ class CrashNotes:
         return self._watch is not None and self._watch() is not None
 
     def _start_watching(self, descriptor: int) -> None:
+        def note_loss(_: object) -> None:
+            if (notes := owner()) is not None:
+                notes._write()
+
         owner = weakref.ref(self)
         _watched.add(watched := _Watched(descriptor))
-        self._watch = weakref.ref(watched, lambda _: (notes := owner()) and notes._write())
+        self._watch = weakref.ref(watched, note_loss)
         faulthandler.enable(watched, all_threads=False)
 
     def _write(self) -> None:

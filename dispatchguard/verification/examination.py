@@ -67,7 +67,7 @@ class Examination:
         return CrossCheck(self.call, self._scrutiny)
 
     def first_trial(self, check: CrossCheck, keeps_writes: bool) -> Trial:
-        """On the user's values. Unless it runs beside the user's call, it is that call. It raises as the device does."""
+        """On the user's values. Unless it runs beside their call, it is that call. It raises the device's errors."""
         is_users = keeps_writes or not check.is_beside
         trial = check.run(self.run_for_user if is_users else self.run_aside, draws_for_user=is_users)
         if not keeps_writes:
@@ -172,7 +172,8 @@ def _fewer_members(call: Call) -> Call:
     if len({len(call[name]) for name in lists}) != 1 or isinstance(call.get("scalars"), torch.Tensor):
         return call
     sizes = [tensor.numel() * len(lists) for tensor in call[lists[0]]]
-    chosen, total = [], 0
+    chosen: list[int] = []
+    total = 0
     for at in sorted(range(len(sizes)), key=sizes.__getitem__):
         if chosen and (total := total + sizes[at]) > sampling.TARGET_ELEMENTS:
             break

@@ -202,12 +202,12 @@ def _overflowing(call: Call, outputs: list[Any]) -> list[Any]:
 @_register("linspace logspace")
 def _spaced(call: Call, outputs: list[Any]) -> list[Any]:
     # Cut to an integer, a point that was rounded to just below a whole number is off by one.
-    (points,), ends = outputs, (call["start"], call["end"])
+    (points,), start, end = outputs, call["start"], call["end"]
     if is_inexact(points.dtype):
         return outputs
     if "logspace" in call.op.packet:
         return _form_only(outputs)
-    exact = torch.linspace(*map(int, ends), call["steps"], dtype=torch.float64, device="cpu").view(points.shape)
+    exact = torch.linspace(int(start), int(end), call["steps"], dtype=torch.float64, device="cpu").view(points.shape)
     whole, rounding = exact.round(), 1e-3 + exact.abs().max() * 1e-6 if exact.numel() else 0
     is_in_doubt = ((exact - whole).abs() <= rounding) & ((points - whole).abs() <= 1 + rounding)
     return [torch.where(is_in_doubt, whole.long(), points.long())]

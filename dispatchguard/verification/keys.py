@@ -13,8 +13,10 @@ from torch import Tensor
 from dispatchguard.intercept.op_cache import key_of
 from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.signatures import MODES, SHAPE, SIGNATURE
+from dispatchguard.verification.observations import CallFeatures, example_of, features_of
 
 _THIS_PROCESS = uuid.uuid4().hex
+_MOST_TENSORS = 16  # in an example
 _FAMILY_TYPES = ("bool", "str", "ScalarType")
 
 
@@ -70,3 +72,11 @@ class Keys:
             max((each.numel() for each in members if isinstance(each, Tensor)), default=0),
             max((abs(each) for each in members if type(each) is int), default=0),
         )
+
+    @cached_property
+    def features(self) -> CallFeatures:
+        return features_of(self._call)
+
+    @cached_property
+    def example(self) -> dict[str, Any] | None:
+        return example_of(self._call) if len(self._call.tensors) < _MOST_TENSORS else None

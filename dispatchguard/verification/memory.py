@@ -10,24 +10,21 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from dispatchguard.intercept.op_cache import invalidate_all
-from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.target import Target
 from dispatchguard.verification.findings import Finding, Findings
 from dispatchguard.verification.keys import Keys
-from dispatchguard.verification.observations import HEALTHY, Observation, example_of, features_of
+from dispatchguard.verification.observations import HEALTHY, Observation
 from dispatchguard.verification.tally import Tally
 
 MOST_TRIES = 3  # in each run, of a call that proves nothing
 _MAX_KEYS = 1 << 15
-_MOST_TENSORS = 16  # in an example
 
 _tallies: WeakKeyDictionary[Findings, Tally] = WeakKeyDictionary()
 
 
-def described(call: Call, finding: Finding) -> Finding:
+def described(keys: Keys, finding: Finding) -> Finding:
     """With what a rule could be inferred from."""
-    example = example_of(call) if len(call.tensors) < _MOST_TENSORS else None
-    return replace(finding, features=features_of(call), example=example)
+    return replace(finding, features=keys.features, example=keys.example)
 
 
 class Memory:
@@ -57,9 +54,7 @@ class Memory:
         for key in keys:
             self._tries[key] += count
 
-    def conclude(
-        self, call: Call, keys: Keys, kind: Literal["healthy", "unchecked", "inconclusive"], reason: str = ""
-    ) -> None:
+    def conclude(self, keys: Keys, kind: Literal["healthy", "unchecked", "inconclusive"], reason: str = "") -> None:
         """Of a call that has run without a fault. An unchecked one with no reason is a mere copy."""
         self.note_tries(keys.shape, keys.signature, count=1 if kind == "inconclusive" else MOST_TRIES)
         if kind == "healthy" or reason:
@@ -68,7 +63,7 @@ class Memory:
         if keys.shape in known and known[keys.shape].kind in (kind, "healthy"):
             return
         if kind == "healthy" and not self.findings.settled(keys.signature):  # one example of a class is enough
-            self.observe(finding := described(call, finding))
+            self.observe(finding := described(keys, finding))
         self.findings.add(finding, keys.is_lasting)
 
     def note_tried_family(self, keys: Keys) -> None:

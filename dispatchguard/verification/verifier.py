@@ -85,7 +85,7 @@ class Verifier:
         # The CPU could not take over from these, so even an abort would teach nothing.
         if obstacle is _NOT_PURE or not is_dense_layout(call) or cpu_kernel(call.op) is None:
             if not memory.is_settled(keys.signature):
-                memory.conclude(call, keys, "unchecked", obstacle or "")
+                memory.conclude(keys, "unchecked", obstacle or "")
             return Need.NOTHING
         if not memory.is_settled(keys.signature, interceptor):
             return Need.CLASS
@@ -145,4 +145,4 @@ class Verifier:
 
     def note_refusal(self, call: Call, error: Exception) -> None:
         with NoTorchFunction():
-            self.memory.observe(described(call, Finding("", "", "wrong")), first_line(error), "refuses")
+            self.memory.observe(described(Keys(call), Finding("", "", "wrong")), first_line(error), "refuses")

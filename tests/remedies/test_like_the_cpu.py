@@ -8,7 +8,7 @@ from support import counts, sample
 from dispatchguard._torch.operators import find_operator
 from dispatchguard.intercept.hooks import wrapped_numbers
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.verification.cross_check import Comparison
+from dispatchguard.verification.comparison import Comparison
 
 
 def turned(device, dtype=torch.float32):

@@ -228,6 +228,6 @@ def test_a_report_pickles_as_plain_data(protect, device):
     assert copy.events == guard.report.events != []
     assert copy.to_dict() == pickle.loads(saved).to_dict()
     assert 0 < copy.elapsed < guard.report.elapsed
-    assert guard.report.rule_writer is not None
+    assert guard.report.evidence.compared > 0
     with pytest.raises(GuardError, match="verify"):
         copy.save_rules("unwritten.toml")

@@ -17,7 +17,7 @@ from dispatchguard.intercept.hooks import table
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.remedies.cpu.fallback import transfer_for
 from dispatchguard.remedies.cpu.transfer import HostTransfer
-from dispatchguard.verification import cross_check, machine_cache, slices
+from dispatchguard.verification import comparison, findings, sampling
 
 
 def checks(caplog):
@@ -112,10 +112,10 @@ def test_a_large_call_is_checked_by_slices_up_to_its_far_end(protect, device, br
     if op == "native_group_norm" and torch.__version__ < "2.13":
         pytest.skip("it is a composite")
     sizes = []
-    monkeypatch.setattr(cross_check, "transfer_for", lambda c: sizes.append(slices.elements(c, [])) or transfer_for(c))
+    monkeypatch.setattr(comparison, "transfer_for", lambda c: sizes.append(sampling.elements(c, [])) or transfer_for(c))
     with protect() as guard:
         LARGE[op](device)
-    assert 0 < max(sizes) <= 2 * slices.TARGET_ELEMENTS
+    assert 0 < max(sizes) <= 2 * sampling.TARGET_ELEMENTS
     assert not guard.report.events
     breaks(op.split()[0], how="tail")
     with protect() as guard:
@@ -148,12 +148,12 @@ def test_a_large_plane_or_head_is_checked_too(protect, stand_in, device, breaks,
 
 @pytest.mark.parametrize("seed", range(20))
 def test_rows_of_a_transposed_convolution_are_the_cpus(monkeypatch, seed):
-    monkeypatch.setattr(slices, "TARGET_ELEMENTS", 100)
+    monkeypatch.setattr(sampling, "TARGET_ELEMENTS", 100)
     draw = random.Random(seed).randint
     stride, dilation, image, weight = draw(1, 4), draw(1, 3), sample(1, 1, 90), sample(1, 1, draw(1, 5))
     arguments = image, weight, None, [stride], [draw(0, 3)], [dilation], True, [draw(0, stride - 1)], 1
     call = Call(find_operator("aten.convolution"), arguments, {})
-    far, near = slices.slices_of(slices.Slice(call, call, [call.run()]))
+    far, near = sampling.slices_of(sampling.Slice(call, call, [call.run()]))
     for part in far, near:
         assert 0 < part.results[0].numel() < 100
         torch.testing.assert_close(part.results[0], part.before.run())
@@ -262,8 +262,8 @@ def test_a_mistake_in_place_gets_the_cpus_error(protect, device, options):
 def next_run(tmp_path, monkeypatch):
     """Each call starts as a new process would, with the same folder."""
     monkeypatch.setenv("DISPATCHGUARD_CACHE", str(tmp_path / "cache"))
-    yield machine_cache._shared.cache_clear
-    machine_cache._shared.cache_clear()
+    yield findings._shared.cache_clear
+    findings._shared.cache_clear()
 
 
 def test_a_second_run_checks_nothing_and_knows_the_fault(protect, device, breaks, next_run, caplog, tmp_path):
@@ -285,15 +285,15 @@ def test_a_second_run_checks_nothing_and_knows_the_fault(protect, device, breaks
 @pytest.mark.parametrize("damage", ["torn", "foreign", "a file", "a folder"])
 def test_a_damaged_cache_stops_nothing(protect, device, breaks, next_run, tmp_path, damage):
     with protect() as guard:
-        folder = machine_cache.folder_for(guard.engine().policy.target)
+        folder = findings.folder_for(guard.engine().policy.target)
     if damage == "a file":
         (tmp_path / "cache").write_text("mine")
     elif damage == "a folder":
-        (folder / machine_cache.FINDINGS).mkdir(parents=True)
+        (folder / findings.FAULTS).mkdir(parents=True)
     else:
         (folder / "running").mkdir(parents=True)
         foreign = json.dumps({"op": "aten::cumsum", "signature": 1, "action": "exec"}).encode() + b"\n[]\n\xff\x00"
-        for path in (folder / machine_cache.FINDINGS, folder / "running" / "old.note"):
+        for path in (folder / findings.FAULTS, folder / "running" / "old.note"):
             path.write_bytes(b'{"op": "aten::cum' if damage == "torn" else foreign)
     breaks("cumsum")
     for _ in range(2):
@@ -308,10 +308,10 @@ def test_the_simulator_keeps_nothing_unasked_and_never_shares_a_folder(monkeypat
     real = Target("mps", frozenset({"mps"}), "MPS", macos="15.0", chip="Apple M2")
     simulated = real._replace(dispatch_key="PrivateUse1")
     monkeypatch.delenv("DISPATCHGUARD_CACHE")
-    assert machine_cache.folder_for(simulated) is None
+    assert findings.folder_for(simulated) is None
     monkeypatch.setenv("DISPATCHGUARD_CACHE", str(tmp_path))
     others = [simulated, real._replace(macos="26.0"), real._replace(chip="Apple M3"), real._replace(torch="2.14.0")]
-    assert len(set(map(machine_cache.folder_for, [real, *others]))) == 5
+    assert len(set(map(findings.folder_for, [real, *others]))) == 5
 
 
 ENDING = """
@@ -343,16 +343,16 @@ def test_an_abort_happens_once_and_a_kill_is_forgiven(tmp_path, ending, later_ru
 
 
 def test_a_process_that_is_still_running_is_no_finding(tmp_path):
-    finding = machine_cache.Finding("aten::cumsum", "0")
+    finding = findings.Finding("aten::cumsum", "0")
     entered, enter = os.pipe()
     if (pid := os.fork()) == 0:
-        with machine_cache.MachineCache(tmp_path).noting(finding):
+        with findings.MachineCache(tmp_path).noting(finding):
             os.write(enter, b".")
             signal.pause()
     os.read(entered, 1)
-    assert not machine_cache.MachineCache(tmp_path).faulty_ops
+    assert not findings.MachineCache(tmp_path).faulty_ops
     os.kill(pid, signal.SIGKILL), os.waitpid(pid, 0)
-    assert machine_cache.MachineCache(tmp_path).faulty_ops == {"aten::cumsum"}
+    assert findings.MachineCache(tmp_path).faulty_ops == {"aten::cumsum"}
 
 
 def test_the_command_shows_saves_and_clears(protect, device, breaks, ledger, next_run, tmp_path, capsys):

@@ -2,8 +2,8 @@
 
 - EXACT: all that `decide` can read.
 - SHAPE: the same, but for the exact offsets and the values of fractions. Each is checked once, while there is time.
-- SIGNATURE: a class of shapes. It has dtypes, layouts and flags, and what kernels branch on in sizes and integers: being
-  1, alignment, and the nearest powers of two. Calls of one SHAPE have one SIGNATURE.
+- SIGNATURE: a class of shapes. It has dtypes, layouts and flags, and what kernels branch on in sizes and integers:
+  being 1, alignment, and the nearest powers of two. Calls of one SHAPE have one SIGNATURE.
 - PLACES: flags, and which tensors are on the CPU. That is all that matters of a trusted op once it has been checked.
 
 They are computed for every op of a model, so each is straight-line Python made from the op's schema. Nothing from a
