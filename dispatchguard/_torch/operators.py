@@ -180,5 +180,8 @@ def wrapped_number(number: complex) -> torch.Tensor:
 @lru_cache(maxsize=1024, typed=True)
 def wrapped_nonzero(number: Any, sign: object = None) -> torch.Tensor:
     # Python cannot set the wrapped flag, but the argument parser sets it on a number given as `out`, and returns that.
+    if torch.is_inference_mode_enabled():  # what is cached must serve outside it too
+        with torch.inference_mode(False):
+            return wrapped_nonzero.__wrapped__(number)
     with _DisableTorchDispatch(), _DisableTorchFunction():
         return torch.mul(number, number, out=number).fill_(number)

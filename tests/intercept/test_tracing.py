@@ -11,6 +11,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dispatchguard._torch.operators import wrapped_number
+
 pytestmark = [
     pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"),
     pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"),
@@ -117,6 +119,13 @@ def test_a_traced_model_heeds_its_input(protect, device, kind, context, dtype):
         with context():
             actual = torch.jit.trace(model, first.to(device), check_trace=False)(second.to(device)).cpu()
     torch.testing.assert_close(actual, model_on(kind, "cpu").to(dtype)(second))
+
+
+def test_a_number_that_was_first_met_in_inference_mode_serves_outside_it():
+    with torch.inference_mode():
+        wrapped_number(1234)
+    assert not (number := wrapped_number(1234)).is_inference()
+    assert (torch.ones(2, dtype=torch.int16) * number).dtype == torch.int16
 
 
 def test_a_rule_on_convolution_holds_while_it_is_traced(protect, device, rule_file):
