@@ -20,13 +20,14 @@ Wrapper = Callable[[Callable[..., Any], Any, Args, Kwargs], Any]
 PATCHES = {
     # While hooks are in:
     "torch.library:Library.impl": "A hook must step aside for a new kernel, and then cover it.",
+    "torch._C:_dispatch_get_computed_kernel_for_dispatch_key": "get_kernel must give the kernel, and not its hook.",
     "torch._ops:_Ops.load_library": "The library's ops need hooks.",
     "torch._ops:_OpNamespace.__getattr__": "An extension module registers its ops unseen; this is their first use.",
     "torch._C:_from_dlpack": "It puts a first tensor on the device without any op.",
     "torch._C:_set_default_dtype": "Under a float64 default, a trusted op on integers yields float64.",
     "torch._C:_set_default_tensor_type": "It sets the default dtype too.",
     "threading:Thread.start": "Trusted ops need their hooks back before a second thread can call them.",
-    # While hooks are in and the process has several threads:
+    "_thread:start_new_thread": "It starts a thread too.",
     "torch._C:_mps_deviceSynchronize": "It commits the command buffer without the GIL or the stream's queue.",
     "torch._C:_accelerator_synchronizeDevice": "It does the same.",
     # While a float64 or float8 tensor is on the device:
@@ -75,12 +76,15 @@ class Patch:
         self._is_on = False
 
     def switch(self, on: bool) -> None:
+        """A switch that is interrupted is made whole by the next."""
         owner, name = self._place
-        self._is_on = on
+        self._is_on, present = on, vars(owner)[name]
+        if self._installed is not None and present is self._installed.__wrapped__:
+            self._installed = None
         if on and self._installed is None:
-            self._installed = wrapt.FunctionWrapper(vars(owner)[name], self._wrapper, enabled=lambda: self._is_on)
+            self._installed = wrapt.FunctionWrapper(present, self._wrapper, enabled=lambda: self._is_on)
             setattr(owner, name, self._installed)
-        elif not on and self._installed is not None and vars(owner)[name] is self._installed:
+        elif not on and present is self._installed:
             # Under someone else's later patch, this one stays in place, switched off.
             setattr(owner, name, self._installed.__wrapped__)
             self._installed = None
@@ -95,4 +99,4 @@ def supply(name: str, value: Any) -> None:
 def override_kernel(name: str, dispatch_key: str, kernel: Callable[..., Any]) -> Registration:
     """`kernel` takes the key set first. It stays while the registration is held."""
     with overriding_quietly():
-        return Registration(_listed(name), dispatch_key, kernel, with_keyset=True)
+        return Registration(_listed(name), dispatch_key, kernel, with_keyset=True).install()

@@ -6,29 +6,82 @@ hook whenever a second thread could call one.
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 
-# Threads of these modules run no user code. `threading` itself makes a dummy for autograd's, whose caller waits.
-_BYSTANDERS = ("tqdm.", "multiprocessing.", "IPython.core.history", "ipykernel.heartbeat", "ipykernel.parentpoller")
+from dispatchguard._torch.dispatch import is_in_backward
+
+# The functions and thread classes that run no user code. A pool's task and result handlers do: iterators and callbacks.
+_HOUSEKEEPING = frozenset(
+    """
+    tqdm._monitor.TMonitor
+    multiprocessing.queues.Queue._feed
+    multiprocessing.pool.Pool._handle_workers
+    multiprocessing.resource_sharer._ResourceSharer._serve
+    IPython.core.history.HistorySavingThread
+    ipykernel.control.ControlThread
+    ipykernel.heartbeat.Heartbeat
+    ipykernel.iostream.IOPubThread._thread_main
+    ipykernel.iostream.OutStream._watch_pipe_fd
+    ipykernel.parentpoller.ParentPollerUnix
+    ipykernel.shellchannel.ShellChannelThread
+    """.split()
+)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MAX_WAIT_SECONDS = 5.0
 
 _guarded: set[int] = set()  # the threads that are inside a `guard()`
 _is_serialised = False
+_autograds: set[int] = set()  # autograd's threads, which never end
+_has_met_stranger = False  # a thread whose end cannot be seen, or a housekeeper, has called an op
 
 
-def is_bystander(thread: threading.Thread) -> bool:
-    code = getattr(thread, "_target", None) or type(thread)
-    return str(getattr(code, "__module__", "")).startswith(_BYSTANDERS) or type(thread).__name__ == "_DummyThread"
+class _Current(threading.local):
+    is_known = False
+
+
+current = _Current()
+
+
+def is_housekeeper(thread: threading.Thread) -> bool:
+    code = getattr(thread, "_target", None) if type(thread).run is threading.Thread.run else type(thread)
+    return f"{getattr(code, '__module__', '')}.{getattr(code, '__qualname__', '')}" in _HOUSEKEEPING
+
+
+def meet_current() -> None:
+    """For a thread's first call of a hook. Those of Qt, Cocoa or an audio callback are seen in no other way."""
+    global _has_met_stranger
+    ident = threading.get_ident()
+    thread = next((each for each in threading.enumerate() if each.ident == ident), None)
+    if thread is not None and type(thread).__name__ != "_DummyThread":
+        _has_met_stranger |= is_housekeeper(thread)
+    elif is_in_backward():
+        _autograds.add(ident)
+    else:
+        _has_met_stranger = True
+    current.is_known = True
 
 
 def has_others() -> bool:
-    """Whether more than one thread could use the device."""
-    return sum(not is_bystander(thread) for thread in threading.enumerate()) > 1
+    """Whether more than one thread could use the device. Autograd's is left out, as torch's own affair."""
+    listed = threading.enumerate()
+    users = [thread for thread in listed if thread.ident not in _autograds and not is_housekeeper(thread)]
+    unlisted = sys._current_frames().keys() - {thread.ident for thread in listed} - _autograds
+    return _has_met_stranger or len(users) + len(unlisted) > 1
+
+
+@cache
+def warn_without_gil() -> None:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        logging.getLogger("dispatchguard").warning(
+            "dispatchguard: this Python runs without the GIL, so threads are not protected from using the device at "
+            "once, which Metal may not survive. Use the device from one thread, or set PYTHON_GIL=1."
+        )
 
 
 def are_sharing_a_guard() -> bool:
@@ -37,6 +90,7 @@ def are_sharing_a_guard() -> bool:
 
 def enter_guard(hook_every_op: Callable[[], object]) -> None:
     global _is_serialised
+    warn_without_gil()
     _guarded.add(threading.get_ident())
     if are_sharing_a_guard():
         hook_every_op()

@@ -1,5 +1,6 @@
 """`enable()` covers the whole process, and `disable()` puts everything back."""
 
+import runpy
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import dispatchguard
 from dispatchguard._torch.operators import find_operator
 from dispatchguard.backend import BACKENDS
 from dispatchguard.intercept import threads
+from dispatchguard.intercept.hooks import wrapped_numbers
 from dispatchguard.intercept.hooks.table import table_for
 from dispatchguard.policy.ops.roles import Role, role_of
 
@@ -172,3 +174,37 @@ def test_the_variable_leaves_the_device_alone_until_it_is_used(stand_in):
         print(local_target.cache_info().currsize, torch.ones(0, device="mps").sum().item())
     """
     assert run_python(code, DISPATCHGUARD="1").stdout == "0 0.0\n"
+
+
+@pytest.mark.parametrize("layout", ["", "Sparse"])
+def test_a_kernel_can_be_wrapped_with_get_kernel(hooks, device, key, layout):
+    name = "neg" if layout else "cumsum"
+    compute = (lambda x: x.to_sparse().neg().to_dense()) if layout else (lambda x: x.cumsum(0))
+    with hooks(verify=False), torch.library._scoped_library("aten", "IMPL") as library:
+        kernel, calls = torch.library.get_kernel(f"aten::{name}", layout + key), []
+        library.impl(
+            name, lambda *a, **k: calls.append(a) or kernel.call_boxed(*a, **k), layout + key, with_keyset=True
+        )
+        assert_like_cpu(lambda d: compute(sample(3, device=d)), device)
+    assert len(calls) == 1
+
+
+def test_a_kernel_whose_own_original_is_gone_raises_as_it_would(hooks, device, key):
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("special_log_ndtr", torch.clone, key)
+        gone = torch.library.get_kernel("aten::special_log_ndtr", key)
+    with hooks(verify=False), torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("special_log_ndtr", lambda keys, x: gone.call_boxed(keys, x), key, with_keyset=True)
+        with pytest.raises(RuntimeError, match="invalidated"):
+            without_kernel(device)
+
+
+@pytest.mark.parametrize(("release", "is_rewritten"), [("2.11.0", True), ("2.12.0", False)])
+def test_index_fill_with_a_number_avoids_the_wrapped_scalar(monkeypatch, release, is_rewritten):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(release))
+    names = runpy.run_path(wrapped_numbers.__file__)
+    assert ("aten::index_fill_.int_Scalar" in names["TENSOR_OVERLOADS"]) == is_rewritten
+    if is_rewritten:
+        arguments = 0, torch.tensor([1]), 0.5
+        filled = names["call_tensor_overload"]("aten::index_fill_.int_Scalar", sample(3, 3), *arguments)
+        assert torch.equal(filled, sample(3, 3).index_fill_(*arguments))

@@ -11,10 +11,7 @@ from support import counts, run_on_device, sample
 import dispatchguard
 from dispatchguard.intercept.state import NO_WORK, thread
 
-not_on_metal = pytest.mark.skipif(sys.platform == "darwin", reason="Metal survives neither threads nor forks")
 
-
-@not_on_metal
 def test_eight_threads_entering_leaving_enabling_and_disabling():
     child = run_on_device("""
         import logging, sys
@@ -105,7 +102,7 @@ def test_ctrl_c_at_any_line_of_a_fallback(protect, device, rule_file):
     assert written == {0, 4}
 
 
-@not_on_metal
+@pytest.mark.skipif(sys.platform == "darwin", reason="Metal does not survive a fork")
 def test_a_fork_while_another_thread_holds_the_guards_locks():
     child = run_on_device("""
         import os, signal, threading

@@ -13,7 +13,6 @@ from support import assert_like_cpu, counts, run_on_device, sample
 
 import dispatchguard
 from dispatchguard._torch.operators import find_operator
-from dispatchguard.intercept.hooks import table
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.remedies.cpu.fallback import transfer_for
 from dispatchguard.remedies.cpu.transfer import HostTransfer
@@ -188,52 +187,6 @@ def test_a_growing_cache_soon_stops_making_signatures(protect, device, caplog):
             cache = torch.cat([cache, step], 2)
             step @ cache.mT
     assert 2 <= len(checks(caplog)) <= 8
-
-
-def test_a_trusted_op_gets_its_hook_back_when_the_program_moves_on(device, breaks, no_live_tensors, monkeypatch):
-    monkeypatch.setattr(table, "QUIET_CALLS", 5)
-    monkeypatch.setattr(table.threads, "has_others", lambda: False)
-    breaks("tanh", how="wrong if strided")
-    x, hooks = sample(3, 4, device=device), table.table_for(dispatchguard.enable().engine().policy.target.dispatch_key)
-    try:
-        for _ in range(20):
-            x.tanh()
-        assert "aten::tanh" not in hooks.hooked_names()
-        x.cumsum(0)
-        for _ in range(20):
-            torch.testing.assert_close(x.T.tanh().cpu(), x.cpu().T.tanh())
-            x.tanh()
-    finally:
-        dispatchguard.disable()
-
-
-AFTER_SETTLING = {
-    "a CPU scalar": lambda x: x.long() * torch.tensor([0.1, 0.3], dtype=torch.float64)[1],
-    "a dtype": lambda x: x.sum(0, dtype=torch.float64),
-    "a generator": lambda x: x.clone().bernoulli_(0.5, generator=torch.Generator().manual_seed(0)),
-    "float64": lambda x: x.double() * x.double(),
-    "a new signature elsewhere": lambda x: (x.cumsum(0), x.T * x.T),
-}
-
-
-@pytest.mark.parametrize("name", AFTER_SETTLING)
-def test_a_hook_that_has_settled_still_meets(device, breaks, no_live_tensors, monkeypatch, tmp_path, name):
-    monkeypatch.setattr(table, "QUIET_CALLS", 5)
-    monkeypatch.setattr(table.threads, "has_others", lambda: False)
-    (pack := tmp_path / "mine.toml").write_text(
-        '[[trust]]\nid = "mine"\nreason = "x"\nops = ["sum", "bernoulli_"]\n'
-        '[[rule]]\nid = "scalars"\nreason = "x"\nops = ["mul"]\noperand = { on_cpu = true }\naction = "cpu"\n'
-    )
-    breaks("mul", how="wrong if strided")
-    x, guard = sample(3, 4, device=device) * 9, dispatchguard.enable(rules=[pack])
-    try:
-        for _ in range(20):
-            x * x, x.long() * x.long(), x.sum(0), x.clone().bernoulli_(0.5)
-        hooks = table.table_for(guard.engine().policy.target.dispatch_key)
-        assert {"aten::mul.Tensor", "aten::sum.dim_IntList"} <= {hook.name for hook in hooks._settled}
-        assert_like_cpu(lambda d: AFTER_SETTLING[name](x.to(d)), device)
-    finally:
-        dispatchguard.disable()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from functools import cache, partial, reduce
 from types import CodeType, FunctionType
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 from dispatchguard._torch.dispatch import KeySet, key_set, mode_depth, modes_lifted, never_compiled
 from dispatchguard._torch.operators import Operator, find_operator, has_kernel, wrapped_nonzero, wrapped_number
 from dispatchguard._torch.registration import KERNEL_WAS_REMOVED, kernel_for
+from dispatchguard.intercept import threads
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.hooks.wrapped_numbers import TENSOR_OVERLOADS, call_tensor_overload
 from dispatchguard.intercept.op_cache import Clearance, FastPath, key_of
@@ -37,7 +39,7 @@ _FAST_PATH = """def generated(*args, **kwargs):
     except Exception as error:
         raise_if_from_user(error)
         run = None
-    if run is None or mode_depth():
+    if run is None or mode_depth() or not current.is_known:
         return handle(args, kwargs)
     try:
         return run(*args, **kwargs) if kwargs else run(*args)
@@ -56,17 +58,24 @@ def _fast_path_of(op: Operator, grain: Grain) -> tuple[CodeType, dict[str, Any]]
     source = _FAST_PATH.format("\n        ".join(statements))
     function = never_compiled(compile_function(source.replace(_BY_CLASS, "") if grain is PLACES else source, {}))
     helpers = {"metadata": key_function(op, EXACT), "mode_depth": mode_depth, "raise_if_from_user": raise_if_from_user}
-    return function.__code__, names | helpers
+    return function.__code__, names | helpers | {"current": threads.current}
 
 
 def _counted(run: Callable[..., Any], count: Callable[[], Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: count() or run(*args, **kwargs)
 
 
+def _has_lost_kernel(error: Exception) -> bool:
+    """Whether a hook's own original is gone, and not one that a kernel written in Python holds."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return KERNEL_WAS_REMOVED in str(error) and all(file == __file__ or file.endswith("generated") for file in files)
+
+
 class Table(Protocol):
     """What a hook needs of the table that holds it."""
 
-    def note_call(self, call: Call) -> None: ...
+    def note_call(self, call: Call) -> None:
+        """Is told of each call that the fast path does not know."""
 
     def engines_behind(self, hook: Hook) -> list[Engine]:
         """All that must agree before a call takes the fast path."""
@@ -80,30 +89,31 @@ class Table(Protocol):
     def may_settle(self, name: str) -> bool:
         """Whether the op is trusted, and so loses its hook or its signatures once things are quiet."""
 
-    def hook_trusted_ops(self) -> None: ...
-
     def refresh(self, name: str) -> None: ...
 
 
 class Hook:
-    """Safe to call at any time: a thread may be on its way in when the hook is taken out."""
+    """Stands in for one kernel: runs a call that its fast path knows, and hands any other to an engine.
+
+    It is safe to call at any time, since a thread may be on its way in when the hook is taken out.
+    """
 
     def __init__(self, table: Table, name: str, dispatch_key: str) -> None:
-        self.name = name
+        self.name, self.key = name, dispatch_key
         self.fast_path = FastPath()
         self.function = FunctionType(_FIRST_CALL.__code__, {"handle": self._handle}, name)
         self.op: Any = None
-        self._is_settled = False
-        self._table, self._key = table, dispatch_key
+        self.is_settled = False
+        self._table = table
         # A dense op's composite kernel would make its result in the layout of a compressed operand, as in `addmm`.
         is_missing = dispatch_key.startswith("SparseCsr") and not has_kernel(name, dispatch_key)
         self._original: Callable[..., Any] = (not is_missing and kernel_for(name, dispatch_key)) or self._no_kernel
 
     def _prepare(self) -> None:
         op = find_operator(self.name)
-        is_rewritten = self.name in TENSOR_OVERLOADS and op.has_kernel(self._key) and self._key == "MPS"
+        is_rewritten = self.name in TENSOR_OVERLOADS and op.has_kernel(self.key) and self.key == "MPS"
         self._kernel = (
-            partial(call_tensor_overload, self.name) if is_rewritten else partial(self._original, key_set(self._key))
+            partial(call_tensor_overload, self.name) if is_rewritten else partial(self._original, key_set(self.key))
         )
         code, names = _fast_path_of(op, SHAPE)
         path = self.fast_path
@@ -111,12 +121,13 @@ class Hook:
         self.op, self.function.__code__ = op, code
 
     def settle(self, is_settled: bool) -> None:
-        """A settled hook tells calls apart by PLACES alone, until one comes that it does not know."""
-        self._is_settled = is_settled
-        self.function.__code__ = _fast_path_of(self.op, PLACES if is_settled else SHAPE)[0]
+        """Switches to a cheaper key of flags and `is_cpu`, or back. The first miss switches back."""
+        if self.op is not None:
+            self.is_settled = is_settled
+            self.function.__code__ = _fast_path_of(self.op, PLACES if is_settled else SHAPE)[0]
 
     def _handle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_settled:
+        if self.is_settled:
             self.settle(False)
         result = self._slow_path(args, kwargs)
         if sys.is_finalizing():
@@ -140,7 +151,7 @@ class Hook:
         return self.run_cleared(call, None, None) if engine is None else engine.handle(call, self)
 
     def note_new_signature(self) -> None:
-        self._table.hook_trusted_ops()  # the program has moved on, and they may meet new ones too
+        """The table tells for itself what is new, since what earlier runs have checked must not count."""
 
     def run_cleared(self, call: Call, engine: Engine | None, clearance: Clearance | None) -> Any:
         engines = self._table.engines_behind(self)
@@ -171,7 +182,7 @@ class Hook:
 
     def _retry(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
         call = Call(self.op, args, kwargs)
-        if KERNEL_WAS_REMOVED in str(error):
+        if _has_lost_kernel(error):
             return self._run_afresh(call)
         if (engine := self._table.engine_for(call)) is None:
             raise error
@@ -183,14 +194,14 @@ class Hook:
         return call.run()
 
     def _no_kernel(self, *args: Any, **kwargs: Any) -> Any:
-        backend = self._key.replace("PrivateUse1", "MPS")  # as the simulator calls itself
+        backend = self.key.replace("PrivateUse1", "MPS")  # as the simulator calls itself
         raise NotImplementedError(f"Could not run '{self.name}' with arguments from the '{backend}' backend.")
 
     def redispatch(self, call: Call) -> Any:
         try:
             return self._kernel(*with_wrapped_numbers(call.op, call.args), **call.kwargs)
         except RuntimeError as error:
-            if KERNEL_WAS_REMOVED not in str(error):
+            if not _has_lost_kernel(error):
                 raise
         return self._run_afresh(call)
 

@@ -37,9 +37,8 @@ class LiveTensorTracker:
     def has_live_tensors(self) -> bool:
         return bool(self._storages)
 
-    def is_idle(self, earlier_removals: int) -> bool:
-        """Waits twice as long each time, since hooks that are taken out are never freed."""
-        return not self._storages and time.monotonic() - self._last_added > _LINGER_SECONDS * 2**earlier_removals
+    def is_idle(self) -> bool:
+        return not self._storages and time.monotonic() - self._last_added > _LINGER_SECONDS
 
     def handles(self, call: Call) -> bool:
         """Every other call is torch's own affair, apart from a remedy's and a copy that could hang a hook."""

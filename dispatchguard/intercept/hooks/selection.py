@@ -86,13 +86,18 @@ def _overloads(keys: Iterable[str]) -> set[str]:
     return {name for name in all_operator_names() if name.partition(".")[0].lower() in packets}
 
 
-def factory_ops(dispatch_key: str) -> set[str]:
-    """The ops that can put a first tensor on the device."""
-    names = _overloads((*ALLOCATIONS, *SIZED_OPS))
-    return {name for name in names if has_kernel(name, dispatch_key) or not has_kernel(name, IMPLICIT)}
+def is_factory(dispatch_key: str, name: str) -> bool:
+    """Whether the op can put a first tensor on the device."""
+    packet = keys_of(name)[0]
+    is_sized = packet in ALLOCATIONS or packet in SIZED_OPS
+    return is_sized and (has_kernel(name, dispatch_key) or not has_kernel(name, IMPLICIT))
 
 
-def candidates(policies: list[Policy], dispatch_key: str) -> set[str]:
+def factory_candidates() -> set[str]:
+    return _overloads((*ALLOCATIONS, *SIZED_OPS))
+
+
+def candidates(policies: Iterable[Policy], dispatch_key: str) -> set[str]:
     """Every name for which `is_hooked` can hold."""
     keys = (
         *SIZED_OPS,

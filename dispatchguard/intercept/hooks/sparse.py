@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from dispatchguard._torch.operators import has_kernel, is_dispatched, names_with_kernel
@@ -19,13 +18,16 @@ _FACTORIES = {
 }
 
 
-def sparse_ops(dispatch_key: str) -> Iterator[tuple[str, str]]:
-    """The name and key of each op that computes on a sparse tensor, on the device or on the CPU alone."""
+def sparse_ops(dispatch_key: str) -> dict[str, list[str]]:
+    """The keys of each op that computes on a sparse tensor, on the device or on the CPU alone."""
+    keys: dict[str, list[str]] = {}
     # A CSR tensor on the CPU and a dense one on the device meet under the device's CSR key.
     for layout in ("Sparse", "SparseCsr"):
         if has_dispatch_key(key := f"{layout}{dispatch_key}"):
-            names = {*names_with_kernel(key), *names_with_kernel(f"{layout}CPU")}
-            yield from ((name, key) for name in names if _computes(keys_of(name)[0]))
+            for name in {*names_with_kernel(key), *names_with_kernel(f"{layout}CPU")}:
+                if _computes(keys_of(name)[0]):
+                    keys.setdefault(name, []).append(key)
+    return keys
 
 
 def _computes(packet: str) -> bool:
@@ -33,7 +35,7 @@ def _computes(packet: str) -> bool:
 
 
 def refuse_other_layouts(dispatch_key: str, device: str) -> list[Registration]:
-    """In place of torch's error, which lists every backend."""
+    """In place of torch's error, which lists every backend. They are not installed yet."""
     registrations = []
     for layout, factories in _FACTORIES.items():
 

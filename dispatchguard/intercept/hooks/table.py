@@ -1,25 +1,29 @@
-"""The kernel hooks of one backend: which are in, and for whom."""
+"""The kernel hooks of one backend: for whom they are in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dispatchguard._torch.dispatch import NoTorchFunction
-from dispatchguard._torch.registration import Registration, overriding_quietly
+from dispatchguard._torch.dispatch import NoTorchFunction, is_in_backward
+from dispatchguard._torch.registration import free_removed_kernels
 from dispatchguard._util import fork_safe_lock
 from dispatchguard.intercept import threads
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.hooks import selection, sparse
+from dispatchguard.intercept.hooks.demand import Demand, candidates, may_rest, names_between, plan
 from dispatchguard.intercept.hooks.hook import Hook
 from dispatchguard.intercept.hooks.live_tensors import LiveTensorTracker
+from dispatchguard.intercept.hooks.quiet import Quiet
+from dispatchguard.intercept.hooks.registry import Registry
 from dispatchguard.intercept.hooks.watchers import Watchers
 from dispatchguard.intercept.mode import scope
 from dispatchguard.intercept.op_cache import OpCaches
+from dispatchguard.intercept.state import thread
 from dispatchguard.policy.decide import gap_of
 from dispatchguard.policy.fast_path import element_limit
 from dispatchguard.policy.ops.call import Call
@@ -27,181 +31,204 @@ from dispatchguard.policy.ops.roles import ALLOCATIONS
 from dispatchguard.policy.policy import Policy
 from dispatchguard.report.recorder import Recorder
 
-# A trusted op loses its hook after so many calls of such ops in which no hook has met a new signature.
-QUIET_CALLS = 1000
-
 _lock = fork_safe_lock()
 
 
 class HookTable:
+    """Turns what happens in the process into a `Demand`, and has the registry meet it.
+
+    An event only changes facts, and `_meet_demand` works the hooks out from those. So a change that Ctrl-C cuts short
+    is finished by doing it again.
+    """
+
     def __init__(self, dispatch_key: str) -> None:
         self.key = dispatch_key
         self.process_engine: Engine | None = None
         self.trackers: dict[Policy, LiveTensorTracker] = {}  # replaced, never changed: threads read it with no lock
-        self._hooks: dict[str, tuple[Hook, Registration]] = {}
-        self._sparse: list[Registration] = []
+        self.demand = Demand(dispatch_key)
+        self._met: tuple[Demand, list[Engine]] | None = self.demand, []  # what the hooks are for; None in a change
+        self._unplanned: set[str] = set()  # ops whose kernels have changed since
+        self._is_meeting = False
+        self._registry = Registry(dispatch_key, partial(Hook, self))
         self._watchers = Watchers(self)
-        self._on_first_use: Callable[[], object] | None = None
-        self._trusts = True
-        self._retired: set[str] = set()  # trusted ops that have lost their hooks
-        self._settled: set[Hook] = set()  # those of trusted ops that must keep one
-        self._quiet_calls = 0
-        self._removals = 0
+        self._quiet = Quiet()
+        self._on_first_use: Callable[[], object] = int
 
     @property
     def engines(self) -> list[Engine]:
         trackers = [tracker.engine for tracker in self.trackers.values()]
         return trackers if self.process_engine is None else [self.process_engine, *trackers]
 
+    def hooked_names(self) -> list[str]:
+        return self._registry.hooked_names()
+
     def set_engine(self, engine: Engine | None) -> None:
         """Guards the whole process with this engine, or with none."""
-        with _lock:
-            self.process_engine, self._on_first_use, self._retired = engine, None, set()
-            self._trusts = engine is not None and engine.trusts
-            self._keep_trackers(lambda tracker: tracker.has_live_tensors() or threads.are_sharing_a_guard())
-            self._synchronise()
-            if engine is not None and engine.checker is None:
-                self._retire(self._hooks)
+
+        def change() -> None:
+            self._keep_trackers(lambda tracker: tracker.has_live_tensors())
+            self.process_engine, self._quiet = engine, Quiet()
+            demand = Demand(self.key, engine.policy if engine else None, has_threads=threads.has_others())
+            if engine and engine.trusts and torch.get_default_dtype() not in engine.policy.gaps:
+                demand = demand._replace(trusts=True)
+                demand = demand if engine.checker else demand._replace(quiet=self._resting(demand, candidates(demand)))
+            self.demand = demand
+
+        self._change(change)
 
     def await_first_use(self, start: Callable[[], object]) -> None:
         """Hooks only the ops that can make a first tensor, and calls `start` at the first. That saves start-up time."""
-        with _lock:
-            self._on_first_use = start
-            self._add(selection.factory_ops(self.key) - self._hooks.keys())
-            self._watchers.follow(True, False)
+        self._on_first_use = start
+        self._want(awaits_first_use=True)
 
     def note_first_use(self) -> None:
-        if (start := self._on_first_use) is not None:
-            start()  # it ends in `set_engine`
+        if self.demand.awaits_first_use:
+            self._on_first_use()  # it ends in `set_engine`
 
     def track(self, policy: Policy, tensor: Tensor | None = None) -> None:
         """Hooks every op, on every thread, while the tensor lives and for some seconds at least."""
         with _lock:
             if (tracker := self.trackers.get(policy)) is None:
                 tracker = LiveTensorTracker(Engine(OpCaches(policy), Recorder(), self.track))
-                self.trackers, self._retired = {**self.trackers, policy: tracker}, set()
-                self._synchronise()
+                self._change(partial(setattr, self, "trackers", {**self.trackers, policy: tracker}))
             tracker.add(tensor)
 
-    def hook_trusted_ops(self, for_good: bool = False) -> None:
-        self._quiet_calls = 0
-        while self._settled:
-            self._settled.pop().settle(False)
-        if self._retired or for_good:
-            with _lock:
-                retired, self._retired = self._retired, set()
-                self._trusts &= not for_good
-                self.add_hooks(retired)
+    def note_thread(self) -> None:
+        """A second thread is about to run."""
+        self._quiet.restart()
+        self._want(has_threads=True, quiet=frozenset())
+
+    def end_trust(self) -> None:
+        self._want(trusts=False)
 
     def remove_idle(self) -> None:
         """Takes out the hooks that nothing has needed for a while."""
+
+        def change() -> None:
+            self._keep_trackers(lambda tracker: not tracker.is_idle())
+            quiet = self._resting(self.demand, self.demand.quiet.union(self._quiet.names()))
+            self.demand = self.demand._replace(quiet=quiet, has_threads=threads.has_others())
+            self._unplanned.update(filter(self._is_unsettled, quiet))
+
+        self._change(change)
+
+    def unhooked(self, name: str, work: Callable[[], Any]) -> Any:
+        """Steps aside while an op's kernel is read, added or removed."""
         with _lock:
-            self._quiet_calls = 0
-            if not threads.are_sharing_a_guard() and self._keep_trackers(lambda each: not each.is_idle(self._removals)):
-                self._removals += 1
-                self._synchronise()
-            self._retire(name for name, (hook, _) in self._hooks.items() if hook.fast_path)
-
-    def _keep_trackers(self, is_kept: Callable[[LiveTensorTracker], bool]) -> bool:
-        """Returns whether any went."""
-        before, self.trackers = self.trackers, {key: each for key, each in self.trackers.items() if is_kept(each)}
-        return len(before) > len(self.trackers)
-
-    def _retire(self, names: Iterable[str]) -> None:
-        # A hook calls its kernel with the GIL held, which is all that keeps two threads from encoding at once.
-        if (engine := self.process_engine) is None or not self._trusts or self.trackers or threads.has_others():
-            return
-        for name in [name for name in names if self.may_settle(name)]:
-            hook = self._hooks[name][0]
-            if (hook.op and engine.caches[hook.op].refusals) or (engine.checker and engine.checker.has_finding(name)):
-                continue
-            if not selection.is_hooked(engine.policy, True, self.key, name):
-                self._retired.add(name)
-                self._remove([name])
-            elif hook.op is not None:
-                self._settled.add(hook)
-                hook.settle(True)
-
-    def may_settle(self, name: str) -> bool:
-        engine = self.process_engine
-        return engine is not None and self._trusts and selection.needs_places_only(engine.policy, name)
-
-    @contextmanager
-    def unhooked(self, name: str) -> Iterator[None]:
-        """Steps aside while an op gains or loses a kernel."""
-        with _lock:
-            self._remove([name])
             try:
-                yield
+                self._registry.forget(name)
+                return work()
             finally:
-                for engine in self.engines:
-                    engine.caches.forget(name)
-                self.add_hooks([name])
+                self._change(partial(self._forget, name))
 
     def refresh(self, name: str) -> None:
-        with self.unhooked(name):
-            pass
+        self.unhooked(name, int)
 
     def add_hooks(self, names: Iterable[str]) -> None:
+        self._change(partial(self._unplanned.update, list(names)))
+
+    def _forget(self, name: str) -> None:
+        for engine in self.engines:
+            engine.caches.forget(name)
+        self._unplanned.add(name)
+
+    def _keep_trackers(self, is_kept: Callable[[LiveTensorTracker], bool]) -> None:
+        if not threads.are_sharing_a_guard():
+            self.trackers = {policy: tracker for policy, tracker in self.trackers.items() if is_kept(tracker)}
+
+    def _resting(self, demand: Demand, names: Iterable[str]) -> frozenset[str]:
+        return frozenset(name for name in names if may_rest(demand, name) and not self._is_suspect(name))
+
+    def _is_suspect(self, name: str) -> bool:
+        engine, hook = self.process_engine, self._registry.hook_of(name)
+        if engine is None or (engine.checker and engine.checker.has_finding(name)):
+            return True
+        return bool(hook and hook.op and engine.caches[hook.op].refusals)
+
+    def _is_unsettled(self, name: str) -> bool:
+        """A light hook turns itself into a full one at a call that it does not know."""
+        return (hook := self._registry.hook_of(name)) is not None and not hook.is_settled
+
+    def _want(self, **facts: Any) -> None:
+        if self.demand._replace(**facts) != self.demand:
+            self._change(lambda: setattr(self, "demand", self.demand._replace(**facts)))
+
+    def _change(self, change: Callable[[], object]) -> None:
+        """Whatever a signal handler raises meanwhile is raised only once the hooks are as the facts want them."""
         with _lock:
-            self._add(self._wanted(names) - self._hooks.keys())
+            if self._is_meeting:  # a handler or a finalizer has cut in, and the loop below will see what it changes
+                change()
+                return
+            try:
+                self._is_meeting = True
+                change()
+                self._meet_demand()
+                self._is_meeting = False
+            except BaseException:
+                try:
+                    change()
+                    self._meet_demand()
+                finally:
+                    self._is_meeting = False
+                raise
 
-    def hooked_names(self) -> list[str]:
-        return list(self._hooks)
+    def _meet_demand(self) -> None:
+        while (wanted := self._wanted()) != self._met or self._unplanned:
+            (demand, engines), unplanned, met, self._met = wanted, set(self._unplanned), self._met, None
+            free_removed_kernels(not (threads.has_others() or is_in_backward()))
+            is_small = met is not None and met[1] == engines and met[0].awaits_first_use == demand.awaits_first_use
+            names = names_between(met[0], demand) if met and is_small else self._start_over(demand)
+            self._registry.apply({name: plan(demand, name).level for name in names | unplanned})
+            self._watchers.follow(bool(demand.policies) or demand.awaits_first_use, bool(demand.tracked))
+            self._unplanned -= unplanned
+            self._met = wanted
 
-    def _wanted(self, names: Iterable[str]) -> set[str]:
-        names, policies = set(names) - self._retired, {engine.policy for engine in self.engines}
-        return {name for policy in policies for name in names if selection.is_hooked(policy, False, self.key, name)}
+    def _wanted(self) -> tuple[Demand, list[Engine]]:
+        return self.demand._replace(tracked=tuple(self.trackers)), self.engines
 
-    def _synchronise(self) -> None:
-        policies = [engine.policy for engine in self.engines]
-        if policies and not self._hooks and self.key == "MPS" and not threads.are_sharing_a_guard():
+    def _start_over(self, demand: Demand) -> set[str]:
+        """Makes ready for other engines, and returns every op whose hook that can change."""
+        self._registry.clear_fast_paths()
+        if not demand.policies:
+            self._registry.forget_all()
+            return candidates(demand)
+        threads.warn_without_gil()
+        if self.key == "MPS" and not self._registry.known_names() and not threads.are_sharing_a_guard():
             # A hook that waited for an earlier non-blocking copy would hold the GIL that the copy needs to end.
             torch.mps.synchronize()
-        wanted = self._wanted(selection.candidates(policies, self.key)) if policies else set()
-        for hook, _ in self._hooks.values():
-            hook.fast_path.clear()
-        self._add(wanted - self._hooks.keys())
-        self._remove(self._hooks.keys() - wanted)
-        self._switch_sparse_hooks(policies)
-        self._watchers.follow(bool(policies), bool(self.trackers))
-
-    def _switch_sparse_hooks(self, policies: list[Policy]) -> None:
-        while self._sparse and not policies:
-            self._sparse.pop().remove()
-        if policies and not self._sparse:
-            places = sparse.sparse_ops(self.key)
-            with overriding_quietly():
-                self._sparse = [Registration(name, key, Hook(self, name, key).function) for name, key in places]
-                self._sparse += sparse.refuse_other_layouts(self.key, policies[0].target.name)
-
-    def _add(self, names: Iterable[str]) -> None:
-        if names:
-            with overriding_quietly():
-                for name in names:
-                    hook = Hook(self, name, self.key)
-                    self._hooks[name] = hook, Registration(name, self.key, hook.function)
-
-    def _remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name in self._hooks:
-                hook, registration = self._hooks.pop(name)
-                registration.remove()
-                hook.fast_path.clear()
+        self._registry.cover_layouts(demand.policies[0].target.name)
+        return candidates(demand) | self._registry.known_names()
 
     def note_call(self, call: Call) -> None:
         self.note_first_use()
-        engine = self.process_engine
-        # Once so large a tensor exists, even trusted ops must raise a clear error.
-        is_allocation = call.op.packet in ALLOCATIONS
-        if engine and is_allocation and (1 << prod(call.args[0]).bit_length()) - 1 > element_limit(engine.policy):
-            self.hook_trusted_ops(for_good=True)
+        if self._met is None:  # a second Ctrl-C has cut the change short again
+            self._change(int)
+        if not threads.current.is_known:
+            threads.meet_current()
+            if threads.has_others():
+                self.note_thread()
+        if (engine := self.process_engine) is None or not self.demand.trusts or thread.is_in_trial():
+            return
+        if call.op.packet in ALLOCATIONS:
+            # Once so large a tensor exists, even trusted ops must raise a clear error.
+            if (1 << prod(call.args[0]).bit_length()) - 1 > element_limit(engine.policy):
+                self.end_trust()
+            return
+        if engine.checker and self._quiet.is_new(call):
+            # A new kind of call suggests a new phase, so the trusted ops are hooked again to check theirs.
+            self._quiet.restart()
+            self._want(quiet=frozenset())
+        if self.may_settle(name := call.op.qualified_name):
+            self._count(name)
+
+    def may_settle(self, name: str) -> bool:
+        return may_rest(self.demand, name)
 
     def engines_behind(self, hook: Hook) -> list[Engine]:
-        return self.engines if self._hooks.get(hook.name, (None,))[0] is hook else []
+        return self.engines if self._registry.has_dense(hook) else []
 
     def engine_for(self, call: Call) -> Engine | None:
-        """The innermost guard, unless the call has a dtype that only a tracker knows."""
+        """The innermost guard's engine, or a tracker's for a float64 tensor that outlived its guard."""
         guard = scope.innermost()
         if guard is None or guard.policy.target.dispatch_key != self.key:
             guard = self.process_engine
@@ -214,11 +241,10 @@ class HookTable:
 
     def count_call(self, hook: Hook) -> Callable[[], None] | None:
         is_temporary = self.process_engine is None or self.may_settle(hook.name)
-        return self._count_quiet_call if is_temporary else None
+        return partial(self._count, hook.name) if is_temporary else None
 
-    def _count_quiet_call(self) -> None:
-        self._quiet_calls += 1
-        if self._quiet_calls > QUIET_CALLS:
+    def _count(self, name: str) -> None:
+        if self._quiet.count(name):
             self.remove_idle()
 
 

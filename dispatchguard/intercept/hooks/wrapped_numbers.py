@@ -24,7 +24,7 @@ TENSOR_OVERLOADS = {
     "aten::isin.Scalar_Tensor": ("aten::isin.Tensor_Tensor", 0, 1),
     "aten::isin.Scalar_Tensor_out": ("aten::isin.Tensor_Tensor_out", 0, 1),
 }
-if torch.__version__ < "2.11":
+if torch.__version__ < "2.12":
     TENSOR_OVERLOADS["aten::index_fill_.int_Scalar"] = ("aten::index_fill_.int_Tensor", 3, 0)
 
 
