@@ -208,3 +208,12 @@ def test_index_fill_with_a_number_avoids_the_wrapped_scalar(monkeypatch, release
         arguments = 0, torch.tensor([1]), 0.5
         filled = names["call_tensor_overload"]("aten::index_fill_.int_Scalar", sample(3, 3), *arguments)
         assert torch.equal(filled, sample(3, 3).index_fill_(*arguments))
+
+
+def test_a_sparse_tensor_is_not_taken_for_an_expanded_one(protect, device):
+    def compute(device):
+        expanded, sparse = sample(1, device=device).expand(3), sample(3, device=device).to_sparse()
+        return [expanded.neg(), expanded.neg(), sparse.neg().to_dense(), sparse.neg().to_dense()]
+
+    with protect(verify=False):
+        assert_like_cpu(compute, device)
