@@ -93,7 +93,8 @@ def _elementwise(call: Call, large: list[str], is_product: bool) -> Call:
     has_dims, seeds = any(tensor.dim() for tensor in call.operands), iter(range(1 << 30))
 
     def fresh(argument: Argument, tensor: Tensor) -> Tensor:
-        if not tensor.dim() and not argument.written and (has_dims or (tensor.is_cpu and len(call.operands) > 1)):
+        is_number = has_dims or argument.name == "value" or (tensor.is_cpu and len(call.operands) > 1)
+        if not tensor.dim() and not argument.written and is_number:
             return tensor  # with dimensions it would promote in another way
         is_first = argument.name == large[0]
         is_large = (thirds != 1 if is_first else thirds == 1 if is_product else thirds != 0) & (argument.name in large)

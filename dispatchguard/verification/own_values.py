@@ -19,7 +19,7 @@ from dispatchguard.policy.ops.axes import Operand, members
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import DATA_MOVERS, SELECTORS, is_written
 from dispatchguard.policy.ops.shapes import span
-from dispatchguard.policy.ops.subscripts import is_elementwise, subscripts_of
+from dispatchguard.policy.ops.subscripts import has_subscripts, is_elementwise
 from dispatchguard.remedies import raw_bytes
 from dispatchguard.remedies.cpu.rng import uses_randomness
 from dispatchguard.verification import sampling
@@ -65,7 +65,7 @@ def is_data(call: Call, argument: Argument, tensor: Tensor) -> bool:
         return True
     if name in ("mask", "condition"):
         return "masked_scatter" not in packet
-    is_known = packet in DATA_MOVERS or subscripts_of(call) is not None or _COUNTS_ANYTHING.search(packet)
+    is_known = packet in DATA_MOVERS or has_subscripts(call.op) or _COUNTS_ANYTHING.search(packet)
     return name in _INTEGER_DATA and bool(is_known)
 
 

@@ -28,6 +28,10 @@ def subscripts_of(call: Call) -> str | None:
     return found(call) if callable(found) else found
 
 
+def has_subscripts(op: Operator) -> bool:
+    return _lookup(op) is not None
+
+
 def is_elementwise(op: Operator) -> bool:
     return _lookup(op) is _elementwise
 
