@@ -45,7 +45,7 @@ class Numbers(nn.Module):
 
 
 class Literals(nn.Module):
-    """Under `guard()` each is made on the CPU and then moved, so the graph has one more `to` and the same values."""
+    """Under `guard()` each is a constant on the device, where torch alone records a CPU constant and its move."""
 
     def forward(self, x):
         y = x * torch.tensor([0.5, 1.0, 2.0, 3.0], device=x.device) + x.new_tensor(2.0)
