@@ -22,6 +22,7 @@ from dispatchguard.intercept.hooks.table import all_tables, table_for
 from dispatchguard.intercept.mode import scope
 from dispatchguard.intercept.mode.blocks import Block
 from dispatchguard.intercept.mode.decorators import decorated
+from dispatchguard.intercept.mode.exits import WatchedExit, when_with_ends
 from dispatchguard.intercept.op_cache import OpCaches
 from dispatchguard.intercept.state import thread
 from dispatchguard.policy.policy import Policy, policy_for
@@ -93,6 +94,7 @@ class Guard:
             return self
         block = Block(engine, sys._getframe(1), self, self._engine_for_other_code)
         try:
+            block.safety_net = when_with_ends(self, partial(self._leave, block))
             self.report.resume_clock()
             integration.acquire()
             block.holds_compiler = True
@@ -103,6 +105,7 @@ class Guard:
             uninterrupted(partial(self._leave, block))
             raise
 
+    @WatchedExit
     @never_compiled
     def __exit__(self, *exception: object) -> None:
         if (engine := self._engine) is None:
@@ -125,6 +128,7 @@ class Guard:
             block.holds_compiler = False
             integration.release()
         self.report.stop_clock()
+        block.safety_net = None
 
     def _engine_for_other_code(self) -> Engine:
         """For what runs on the thread while this guard's coroutine or generator waits: the mode is still there."""

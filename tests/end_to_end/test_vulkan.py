@@ -51,10 +51,11 @@ def test_only_what_the_backend_lacks_counts_as_missing():
         from dispatchguard._torch.operators import all_operator_names, find_operator, is_defined
         from dispatchguard.policy.ops.roles import Role, role_of
 
-        names = [name for name in all_operator_names() if name.startswith("aten::") and is_defined(name)]
-        served = {find_operator(name).packet.rstrip("_") for name in names if find_operator(name).has_kernel("PrivateUse1")}
-        missing = [op for op in map(find_operator, names) if role_of(op, "PrivateUse1") is Role.MISSING]
-        print(json.dumps([len(missing), [op.name for op in missing if op.is_structured and op.packet.rstrip("_") in served]]))
+        ops = [find_operator(name) for name in all_operator_names() if name.startswith("aten::") and is_defined(name)]
+        served = {op.packet.rstrip("_") for op in ops if op.has_kernel("PrivateUse1")}
+        missing = [op for op in ops if role_of(op, "PrivateUse1") is Role.MISSING]
+        structured = [op.name for op in missing if op.is_structured and op.packet.rstrip("_") in served]
+        print(json.dumps([len(missing), structured]))
     """
     count, served_in_another_form = on_vulkan(code)
     assert count > 0

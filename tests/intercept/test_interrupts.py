@@ -25,9 +25,7 @@ def interrupted_at(moment, work):
     moments, fired = count(), []
 
     def watch(frame, event, argument):
-        # No Python code can act before the first instruction of `__exit__`.
-        is_moment = event == "c_return" or (event == "call" and frame.f_code.co_name != "__exit__")
-        if is_moment and next(moments) == moment:
+        if event in ("call", "c_return") and next(moments) == moment:
             fired.append(sys.setprofile(None))
             signal.raise_signal(signal.SIGINT)
 

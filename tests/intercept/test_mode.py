@@ -163,6 +163,18 @@ def test_dynamo_is_never_imported():
     assert child.returncode == 0, child.stderr
 
 
+def test_a_guard_inside_compiled_code(device):
+    @torch.compile(backend="eager")
+    def function(x):
+        with guard() as active:
+            return x[:0].sum() + x.sin(), active
+
+    torch._dynamo.reset()
+    for _ in range(2):
+        torch.testing.assert_close(function(sample(3, device=device))[0].cpu(), sample(3).sin())
+        assert not _get_current_dispatch_mode_stack()
+
+
 def test_other_modes_see_the_users_ops_and_not_the_fallback(device):
     matrix = sample(3, 3, device=device)
     with Recording() as outer, guard(), Recording() as inner:

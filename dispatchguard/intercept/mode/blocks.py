@@ -29,6 +29,7 @@ class Block:
         self.engine, self.owner, self.outside = engine, owner, outside or (lambda: engine)
         self.mode: Any = None
         self.holds_compiler = False
+        self.safety_net: object = None  # closes the block if `__exit__` does not
         frame = _opener(caller)
         self.frame_id = id(frame)  # a plain function's frame is not kept, as that would keep its variables
         self.frame = frame if frame is not None and frame.f_code.co_flags & (_GENERATOR | _COROUTINE) else None
