@@ -18,13 +18,13 @@ _OFF = ("", "0", "false", "no", "off", "n", "f")
 _ON = ("1", "true", "yes", "on", "y", "t")
 
 
-def parse_level(value: str, name: str = "DISPATCHGUARD") -> str:
-    """One of "off", "on", "strict" and "verify"."""
+def parse_level(value: str, name: str = "DISPATCHGUARD", levels: tuple[str, ...] = ("strict", "verify")) -> str:
+    """One of "off", "on" and the `levels`."""
     word = value.strip().lower()
-    if word in ("strict", "verify"):
+    if word in levels:
         return word
     if word not in _ON + _OFF:
-        raise GuardError(f"{name}={value!r} is not understood: use 1, strict, verify or 0")
+        raise GuardError(f"{name}={value!r} is not understood: use 1, {', '.join(levels)} or 0")
     return "on" if word in _ON else "off"
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -217,6 +219,15 @@ def keep_identity(generator: torch.Generator) -> None:
         if word == id(clone):
             _generator_words(generator)[field] = id(generator)
             return
+
+
+def is_given_default_device() -> bool:
+    """Whether the op now running is a factory that named no device, and got that of `torch.set_default_device`."""
+    supplier = private("utils._device.DeviceContext.__torch_function__").__code__
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is supplier:
+            return frame.f_locals["kwargs"].get("device") is frame.f_locals["self"].device
+    return False
 
 
 def has_real_mps() -> bool:

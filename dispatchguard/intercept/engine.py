@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
@@ -17,7 +18,7 @@ from dispatchguard._torch.tensors import version_of
 from dispatchguard.errors import GuardError
 from dispatchguard.intercept import refusals
 from dispatchguard.intercept.checker import NOT_RUN, Checker, Need
-from dispatchguard.intercept.messages import error_for
+from dispatchguard.intercept.messages import STOPS, error_for
 from dispatchguard.intercept.op_cache import Clearance, OpCaches, key_of
 from dispatchguard.intercept.state import CHECK, FALLBACK, REMEDY, thread
 from dispatchguard.policy.decide import Verdict, decide, involves_device, is_resident
@@ -28,7 +29,7 @@ from dispatchguard.policy.ops.roles import Role
 from dispatchguard.policy.ops.signatures import SHAPE
 from dispatchguard.policy.policy import MISMATCH, Policy
 from dispatchguard.policy.rules.schema import DtypeGap
-from dispatchguard.remedies import float64
+from dispatchguard.remedies import float64, mixed
 from dispatchguard.remedies.actions import RunGuarded, run_remedy
 from dispatchguard.remedies.cpu.fallback import raise_if_cpu_refuses, transfer_for
 from dispatchguard.remedies.foreach import member_calls
@@ -58,6 +59,14 @@ class Interceptor(Protocol):
         """Runs a remedy, with the ops that it issues guarded in turn."""
 
 
+class Observer(Protocol):
+    """Sees each call of the program's own that has a verdict."""
+
+    def note_device_use(self) -> None: ...
+
+    def remedying(self, call: Call, verdict: Verdict) -> AbstractContextManager[None]: ...
+
+
 class Engine:
     """The slow path of both interceptors: judges a call, then runs, checks or remedies it, and records that."""
 
@@ -76,7 +85,9 @@ class Engine:
         self.track = track
         self.options = options
         self.checker = checker
-        self.trusts = not (options.strict or options.verify or (checker and checker.is_thorough))
+        self.observer: Observer | None = None
+        self._moves = options.mixed == "move"
+        self.trusts = not (options.strict or options.verify or self._moves or (checker and checker.is_thorough))
 
     def judge(self, call: Call, skip: frozenset[str] = frozenset()) -> Verdict | None:
         """`skip` holds the ids of the rules whose remedies issued the call."""
@@ -84,7 +95,11 @@ class Engine:
             if not involves_device(self.policy, call):
                 return None
             self.recorder.note_device_use()
+            if self.observer is not None:
+                self.observer.note_device_use()
             cache = self.caches.for_device_call(call.op)
+            if self._moves and (verdict := mixed.verdict_for(self.policy, cache.rules.role, call)):
+                return verdict
             verdict = decide(self.policy, cache.rules, call, skip) if skip else cache.decide(call)
             if verdict := verdict or refusals.cached_refusal(cache, call):
                 return verdict
@@ -112,6 +127,8 @@ class Engine:
             if self.options.float64 == "float32" and call.op.packet == "aten.set_":
                 return None  # metadata does not show that its tensor was lowered
             cache = self.caches[call.op]
+            if mixed.verdict_for(self.policy, cache.rules.role, call):
+                return None  # the device is about to raise, and a guard that would mend that may share this cache
             is_exact = bool(cache.refusals) or not holds_for_signature(self.policy, cache.rules, call)
             if self.checker is None or need is Need.NOTHING:
                 return Clearance(is_exact)
@@ -194,8 +211,24 @@ class Engine:
         return result
 
     def apply(self, call: Call, interceptor: Interceptor, verdict: Verdict, skip: frozenset[str]) -> Any:
+        if self.observer is None or skip or thread.is_in_trial():
+            return self._apply(call, interceptor, verdict, skip)
+        with self.observer.remedying(call, verdict):
+            return self._apply(call, interceptor, verdict, skip)
+
+    def _move(self, call: Call, interceptor: Interceptor, verdict: Verdict) -> Any:
+        started, work = perf_counter(), partial(interceptor.run_guarded, partial(mixed.moved, self.policy, call))
+        call, nbytes = thread.run_as_own(work, guarded=True)
+        self.recorder.record(
+            call.op.name, verdict.entry, "move", verdict.detail, nbytes, None, perf_counter() - started
+        )
+        return self.handle(call, interceptor)
+
+    def _apply(self, call: Call, interceptor: Interceptor, verdict: Verdict, skip: frozenset[str]) -> Any:
         started, op, entry = perf_counter(), call.op, verdict.entry
         thread.deeds[FALLBACK if verdict.action == "cpu" else REMEDY] += 1
+        if verdict.action == "move":
+            return self._move(call, interceptor, verdict)
         role, is_foreach = self.caches.judged_role(op), op.packet.startswith("aten._foreach_")
         if is_foreach and role is Role.KERNEL and entry not in self.policy.rules and op.has_kernel(EXPLICIT):
             return interceptor.run_decomposed(call)  # so that each member is judged alone
@@ -203,7 +236,7 @@ class Engine:
             if self.options.strict or self.options.float64 != "exact":
                 verdict = self._with_float64_option(call, role, verdict)
                 entry = verdict.entry
-            if verdict.action in ("reject", "oversize", "no float64") or self._forbids_cpu(call, verdict):
+            if verdict.action in (*STOPS, "no float64") or self._forbids_cpu(call, verdict):
                 if not thread.is_in_trial():
                     self.recorder.record(op.name, entry, "reject", verdict.detail)
                 raise error_for(call, verdict)
@@ -226,9 +259,7 @@ class Engine:
         return result
 
     def _with_float64_option(self, call: Call, role: Role, verdict: Verdict) -> Verdict:
-        if verdict.action in ("reject", "oversize") or not (
-            dtype := float64.wide_dtype_made_by(self.policy, role, call)
-        ):
+        if verdict.action in STOPS or not (dtype := float64.wide_dtype_made_by(self.policy, role, call)):
             return verdict
         if self.options.float64 == "error":
             refusals.mark_not_retryable(error := TypeError(float64.TORCHS_REFUSAL))

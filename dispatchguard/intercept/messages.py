@@ -6,6 +6,11 @@ from dispatchguard.errors import GuardError, OversizeError, UnsupportedDtypeErro
 from dispatchguard.policy.decide import Verdict
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.policy import MISSING
+from dispatchguard.remedies.mixed import TORCHS_WORDS
+from dispatchguard.report.events import location_text
+from dispatchguard.report.location import users_line
+
+STOPS = ("reject", "oversize", "unmovable")  # the actions that end in an error
 
 
 def error_for(call: Call, verdict: Verdict) -> Exception:
@@ -18,6 +23,12 @@ def error_for(call: Call, verdict: Verdict) -> Exception:
         )
     if verdict.action == "reject":
         return GuardError(f"{call} is rejected by rule {entry.id}: {entry.reason} Avoid this call, or {lift}.")
+    if verdict.action == "unmovable":
+        where, library = users_line()
+        return GuardError(
+            f"{TORCHS_WORDS}, in {call} at {location_text(where)}{library and f' ({library})'}. {verdict.detail} "
+            'So mixed="move" cannot put a copy in its place: create it on the device, or move it there yourself.'
+        )
     if verdict.action == "no float64":
         return UnsupportedDtypeError(
             f"{call} makes a tensor that only the CPU can compute on, which strict mode forbids. Rule {entry.id}: "

@@ -58,7 +58,11 @@ def callers() -> list[FrameType]:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     if (waiting := _frame_waiting_for_backward()) is not None and waiting not in frames:
         frames += [frame for frame, _ in traceback.walk_stack(waiting)]
-    return [frame for frame in frames if _owner_of(frame) not in (_HIDDEN, *_LAUNCHERS)]
+    return [frame for frame in frames if is_program_code(frame)]
+
+
+def is_program_code(frame: FrameType) -> bool:
+    return (owner := _owner_of(frame)) != _HIDDEN and owner not in _LAUNCHERS
 
 
 def _frame_waiting_for_backward() -> FrameType | None:

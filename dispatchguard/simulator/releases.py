@@ -27,6 +27,9 @@ class Release(NamedTuple):
     gaps: frozenset[tuple[str, str]]  # (op or form of one, dtype) that a kernel refuses
 
 
+NOTHING = Release(frozenset(), frozenset())
+
+
 def recorded() -> list[Version]:
     return sorted(major_minor(path.stem) for path in DATA.glob("*.toml"))
 

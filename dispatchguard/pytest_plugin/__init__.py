@@ -11,17 +11,19 @@ import pytest
 
 import dispatchguard
 from dispatchguard.errors import GuardError
+from dispatchguard.pytest_plugin.summary import Row, guarded_table
 from dispatchguard.settings import parse_level
 
 if TYPE_CHECKING:
     import torch
 
-# The test or fixture, location, op, action, rule, count and seconds. Plain data, which pytest-xdist can carry.
-_Row = tuple[str, str, str, str, str, int, float]
+    from dispatchguard.pytest_plugin.audit import Runner
 
 _GUARD = pytest.StashKey["dispatchguard.Guard"]()
-_FIXTURE_ROWS = pytest.StashKey[list[_Row]]()  # those that no test's report has carried yet
-_MARKER_OPTIONS = ("enabled", "device", "rules", "ignore", "strict", "verify", "allow", "float64")
+_AUDIT: pytest.StashKey[Runner] = pytest.StashKey()
+_FIXTURE_ROWS = pytest.StashKey[list[Row]]()  # those that no test's report has carried yet
+_MARKER_OPTIONS = ("enabled", "device", "rules", "ignore", "strict", "verify", "allow", "float64", "mixed")
+_AUDIT_FLAGS = ("baseline", "update_baseline", "default_device")
 _LISTS = {
     "rules": "rule files, relative to this file, and names of shipped packs",
     "ignore": "ids of rules to lift",
@@ -40,30 +42,72 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         ),
         (["--dispatchguard=strict"], "strict", "and fail a test that needs the CPU"),
         (["--dispatchguard=verify"], "verify", "and check the device's answers against the CPU's"),
+        (["--dispatchguard=audit"], "audit", "list each line that would fail on a Mac without the guard"),
         (["--dispatchguard=off", "--dispatchguard=0"], "off", "override the ini option"),
     ):
         group.addoption(*flags, dest="dispatchguard", action="store_const", const=level, help=effect)
-    parser.addini("dispatchguard", "run every test under the guard: on, strict, verify or off")
+    group.addoption("--dispatchguard-baseline", metavar="FILE", help="the findings that do not fail an audit")
+    group.addoption("--dispatchguard-update-baseline", action="store_true", help="write an audit's findings to FILE")
+    group.addoption("--dispatchguard-default-device", action="store_true", help="audit with mps as the default device")
+    parser.addini("dispatchguard", "run every test under the guard: on, strict, verify, audit or off")
+    parser.addini("dispatchguard_baseline", "the findings that do not fail an audit, relative to this file")
     for name, meaning in _LISTS.items():
         parser.addini(f"dispatchguard_{name}", meaning, type="args")
 
 
-def _level(config: pytest.Config) -> str:
+@contextmanager
+def _as_usage_error(prefix: str = "") -> Iterator[None]:
     try:
-        return config.getoption("dispatchguard") or parse_level(str(config.getini("dispatchguard")), "dispatchguard")
+        yield
     except GuardError as error:
-        raise pytest.UsageError(f"ini option {error}") from None
+        raise pytest.UsageError(f"{prefix}{error}") from None
+
+
+def _flag(config: pytest.Config, name: str) -> Any:
+    """Before the first conftest.py, the command line is only partly parsed."""
+    return config.getoption(name, None) or getattr(config.known_args_namespace, name, None)
+
+
+def _level(config: pytest.Config) -> str:
+    word = str(config.getini("dispatchguard"))
+    with _as_usage_error("ini option "):
+        return _flag(config, "dispatchguard") or parse_level(word, "dispatchguard", ("strict", "verify", "audit"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py, and the library that it imports, may ask at once whether there is an `mps` device."""
+    if not (_flag(early_config, "help") or _flag(early_config, "version")):
+        _start_audit(early_config)
+
+
+def _start_audit(config: pytest.Config) -> None:
+    if _level(config) == "audit" and _AUDIT not in config.stash:
+        from dispatchguard.pytest_plugin.audit import Runner
+
+        with _as_usage_error():
+            config.stash[_AUDIT] = Runner(config, _configured(config), _flag(config, "dispatchguard_default_device"))
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"dispatchguard({', '.join(_MARKER_OPTIONS)}): run this test under the guard")
     config.stash[_FIXTURE_ROWS] = []
+    _start_audit(config)
+    if (runner := config.stash.get(_AUDIT, None)) is not None:
+        from dispatchguard.pytest_plugin.audit import Judge
+
+        config.pluginmanager.register(runner, "dispatchguard-runner")
+        if not hasattr(config, "workerinput"):  # as pytest-xdist's workers have
+            with _as_usage_error():
+                config.pluginmanager.register(Judge(config, runner), "dispatchguard-judge")
+        return
+    for name in _AUDIT_FLAGS:
+        if config.getoption(f"dispatchguard_{name}"):
+            raise pytest.UsageError(f"--dispatchguard-{name.replace('_', '-')} needs --dispatchguard=audit")
     config.pluginmanager.register(_Summary(), "dispatchguard-summary")
     if _level(config) != "off":
-        try:
+        with _as_usage_error():
             dispatchguard.guard(**_configured(config))  # one message for a bad rule file, not one for each test
-        except GuardError as error:
-            raise pytest.UsageError(str(error)) from None
 
 
 def _configured(config: pytest.Config) -> dict[str, Any]:
@@ -90,16 +134,19 @@ def _marked(node: pytest.Item | pytest.Collector) -> dict[str, Any] | None:
 
 def _is_asked_for(request: pytest.FixtureRequest) -> bool:
     marked = _marked(request.node)
-    return _level(request.config) != "off" if marked is None else marked["enabled"]
+    # An audit has a guard over the whole process.
+    return _level(request.config) not in ("off", "audit") if marked is None else marked["enabled"]
 
 
 def _guard_for(request: pytest.FixtureRequest) -> dispatchguard.Guard:
     options = _configured(request.config) | (_marked(request.node) or {})
     options.pop("enabled", None)
+    if (runner := request.config.stash.get(_AUDIT, None)) is not None:
+        return runner.watcher.watch(dispatchguard.guard(**runner.watcher.options | options))
     return dispatchguard.guard(**options)
 
 
-def _rows(name: str, guard: dispatchguard.Guard) -> list[_Row]:
+def _rows(name: str, guard: dispatchguard.Guard) -> list[Row]:
     return [(name, e.location, e.op, e.action, e.rule, e.count, e.seconds) for e in guard.report.events]
 
 
@@ -159,6 +206,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         if (guard := item.stash.get(_GUARD, None)) is not None:
             del item.stash[_GUARD]
             report.dispatchguard = _rows(item.nodeid, guard)
+            report.dispatchguard_had_device = guard.engine() is not None
         if rows := item.config.stash[_FIXTURE_ROWS]:
             report.dispatchguard_fixtures, item.config.stash[_FIXTURE_ROWS] = rows, []
     return report
@@ -168,12 +216,14 @@ class _Summary:
     def __init__(self) -> None:
         self._guarded = 0
         self._needed = 0
-        self._rows: list[_Row] = []
+        self._had_device = False
+        self._rows: list[Row] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (rows := getattr(report, "dispatchguard", None)) is not None:
             self._guarded += 1
             self._needed += bool(rows)
+            self._had_device |= getattr(report, "dispatchguard_had_device", False)
             self._rows += rows
         self._rows += getattr(report, "dispatchguard_fixtures", [])
 
@@ -182,21 +232,8 @@ class _Summary:
         if self._guarded or rows:
             terminalreporter.section("dispatchguard")
             terminalreporter.line(f"{self._needed} of {self._guarded} guarded tests needed the guard")
+        if self._guarded and not self._had_device:
+            advice = "--dispatchguard=audit simulates one."
+            terminalreporter.line(f"No test reached the device: this machine has no mps device. {advice}", yellow=True)
         if rows:
-            terminalreporter.line(_table(rows, whole=config.get_verbosity() > 0))
-
-
-def _table(rows: list[_Row], whole: bool) -> str:
-    from dispatchguard.report.layout import MOST_ROWS, seconds_text
-    from dispatchguard.report.tables import table_text
-
-    totals: dict[tuple[str, ...], tuple[float, int]] = {}
-    for row in rows:
-        seconds, count = totals.get(key := tuple(row[:5]), (0.0, 0))
-        totals[key] = seconds + row[6], count + row[5]
-    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
-    if not whole and (rest := [amounts for _, amounts in ranked[MOST_ROWS:]]):
-        label = f"({len(rest)} more, which -v shows)", "", "", "", ""
-        ranked[MOST_ROWS:] = [(label, (sum(seconds for seconds, _ in rest), sum(count for _, count in rest)))]
-    headers = ("test", "location", "op", "action", "rule", "seconds", "count")
-    return table_text(headers, [(*key, seconds_text(seconds), count) for key, (seconds, count) in ranked])
+            terminalreporter.line(guarded_table(rows, whole=config.get_verbosity() > 0))
