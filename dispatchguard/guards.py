@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -31,7 +32,7 @@ from dispatchguard.remedies.substitution import uninterrupted
 from dispatchguard.report import Report, at_exit
 from dispatchguard.report.recorder import Recorder, log
 from dispatchguard.settings import Source, Verify
-from dispatchguard.verification.findings import Findings, findings_for
+from dispatchguard.verification.findings import Findings, findings_for, root_folder
 from dispatchguard.verification.verifier import Verifier
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,6 +67,8 @@ class Guard:
         self._options = options
         self._recorder = Recorder(self.report, *at_exit.requested_reports())
         self._policy(any_target(backend_named(device))).check_allowed(options.allow)  # fails before any op runs
+        if options.verify is not False and "DISPATCHGUARD_CACHE" in os.environ:
+            root_folder()  # so does a mistake in DISPATCHGUARD_CACHE
         self._engine: Engine | None = None
         self._with_defaults: Guard | None = None
 

@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> Callable[[], int]:
         del command[0]
     if not command:
         raise GuardError("name a script, or a module after -m")
-    if not is_module and not Path(command[0]).exists():
+    if not is_module and not os.path.exists(command[0]):
         raise GuardError(f"there is no file {command[0]}")
     sys.path.insert(0, os.getcwd() if is_module else str(Path(command[0]).resolve().parent))
     if is_module and importlib.util.find_spec(command[0].partition(".")[0]) is None:

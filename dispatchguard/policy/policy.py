@@ -11,7 +11,7 @@ import torch
 from dispatchguard._torch.operators import Operator
 from dispatchguard.errors import RuleError
 from dispatchguard.policy.ops.names import EVERY_OP, Catalogue, did_you_mean, keys_of, op_key, parse_dtype, plain
-from dispatchguard.policy.ops.roles import Role, role_of
+from dispatchguard.policy.ops.roles import USUAL_PLACEHOLDERS, Role, role_of
 from dispatchguard.policy.ops.shapes import ShapeFunction, shape_function
 from dispatchguard.policy.rules.conditions import compile_rule
 from dispatchguard.policy.rules.loading import LoadedPack, load, shipped_names
@@ -65,6 +65,8 @@ class Policy:
             for kernels in (kernels for p in packs for kernels in p.pack.kernels if target.is_covered_by(kernels)):
                 self.kernels = dict.fromkeys(map(op_key, kernels.ops), kernels) | self.kernels
         self.placeholders = {name for p in packs for name in p.pack.placeholders}
+        if target.name not in shipped_names():
+            self.placeholders |= USUAL_PLACEHOLDERS
         self.skips_empty_operands = {op_key(name) for p in packs for name in p.pack.skips_empty_operands}
         self.never_retried = [text for p in packs for text in p.pack.never_retried]
         self._pure_keys = {op_key(name) for p in packs for name in p.pack.pure}

@@ -1,6 +1,7 @@
 """A path that is mistyped, or that names no ordinary file, gets one clear line wherever it is given."""
 
 import pytest
+from support import run_python
 
 import dispatchguard
 from dispatchguard.cli import main
@@ -51,6 +52,12 @@ def test_in_a_variable(variable, kind, monkeypatch):
     monkeypatch.setenv(variable, PATHS[kind])
     with pytest.raises(dispatchguard.GuardError, match=PATHS[kind][:20]):
         dispatchguard.guard()
+
+
+def test_the_cache_is_refused_at_start_up():
+    child = run_python("import dispatchguard", DISPATCHGUARD="1", DISPATCHGUARD_CACHE="~.cache/x")
+    assert child.stderr.startswith("dispatchguard: DISPATCHGUARD_CACHE: "), child.stderr
+    assert (child.returncode, len(child.stderr.splitlines())) == (1, 1)
 
 
 def test_a_missing_slash_is_pointed_out():

@@ -67,7 +67,7 @@ def test_a_model_trains_as_on_the_cpu_with_no_intervention(interceptor):
     code = """
         def losses(device):
             torch.manual_seed(0)
-            layers = torch.nn.Conv2d(2, 4, 3), torch.nn.GELU(), torch.nn.Flatten(), torch.nn.Linear(64, 3)
+            layers = torch.nn.Conv2d(2, 4, 3), torch.nn.LogSigmoid(), torch.nn.Flatten(), torch.nn.Linear(64, 3)
             model, x = torch.nn.Sequential(*layers).to(device), torch.randn(2, 2, 6, 6).to(device)
             optimizer = torch.optim.SGD(model.parameters(), 0.1)
             for _ in range(3):

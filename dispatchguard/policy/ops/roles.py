@@ -53,6 +53,8 @@ _NORMS_THAT_WRITE = aten(
 _OVERWRITERS = aten("copy_ fill_ zero_ uniform_ normal_ random_ exponential_ bernoulli_")
 # These are given notes whose layout only the device's own forward kernel knows.
 READS_DEVICE_NOTES = re.compile(r"(embedding_bag|ctc_loss|log_sigmoid).*_backward")
+# Saved tensors that a GPU's forward kernel may leave empty for its backward kernel. A device's pack has its own list.
+USUAL_PLACEHOLDERS = frozenset("buffer maximum_indices offset2bag reserve save_invstd save_mean save_var".split())
 # Collectives write later, from another thread and without saying so: a CPU copy would lose what they write.
 NEVER_ROUTED = frozenset(
     {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "prim", "profiler"}
