@@ -25,6 +25,10 @@ from dispatchguard.verification.tolerances import is_inexact, widened
 MASKS = frozenset({"attn_mask", "attn_bias"})
 # These pick one of their operand's values, so NaN and infinity mean the same to every kernel.
 _PICKS = re.compile(r"aten\.(a?(min|max)|aminmax|arg(min|max)|cum(min|max)|sort|topk|kthvalue|(nan)?median)$")
+# In half precision, the CPU's kernels for these are very slow, or refuse the float32 tensors that a device saves.
+_IN_FLOAT32 = re.compile(r"convolution|\.(add|badd)?b?mm$|\.linear|norm_backward|softmax")
+_HALVES = (torch.float16, torch.bfloat16)
+_SAVED = frozenset({"logsumexp", "philox_seed", "philox_offset"})  # partly uninitialised
 _NEAR_OVERFLOW = 8  # a partial sum can be so many times its total
 _TELLING_DRAWS = 256
 
@@ -49,6 +53,12 @@ def host_tensor(value: Any) -> Tensor | None:
     return (value if value.is_cpu else HostTransfer(value.device).download(value)).resolve_conj().resolve_neg()
 
 
+def _is_widened(call: Call) -> bool:
+    if call.op.written or not _IN_FLOAT32.search(call.op.packet):
+        return False
+    return call.get("input_dtype") in _HALVES or any(tensor.dtype in _HALVES for tensor in call.operands)
+
+
 def _cpu_outputs(call: Call, seed: int = 0, earlier: dict[int, tuple[Tensor, bool]] | None = None) -> list[Any]:
     """Fills `earlier`, by the id of each tensor written, with what it held and whether the op reads that."""
 
@@ -60,6 +70,8 @@ def _cpu_outputs(call: Call, seed: int = 0, earlier: dict[int, tuple[Tensor, boo
             earlier[id(scratch)] = tensor, not is_overwritten(call, argument)
         return scratch
 
+    if _is_widened(call):
+        call = tolerances.at_least(torch.float32, call)
     is_empty = any(tensor.numel() == 0 for tensor in call.operands[:2])
     kernel: Any = (is_empty and CPU_EMPTY_FIXES.get(call.op.name)) or cpu_kernel(call.op)
     scratch = call.map_tensors(scratch_for)
@@ -73,24 +85,33 @@ def has_same_bytes(first: Tensor, second: Tensor) -> bool:
     return torch.equal(*(each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in flat))
 
 
-def _has_blank_edge(is_telling: Tensor) -> bool:
-    """Whether the first or the last row, column or batch tells nothing, as padding does not."""
-    if is_telling.all():
-        return False
-    edges = (is_telling.select(dim, end) for dim in range(is_telling.dim()) for end in (0, -1))
-    return not is_telling.any() or not all(edge.any() for edge in edges)
+def _tells(output: Tensor, earlier: Tensor | None = None) -> bool:
+    """Whether some element would differ if the kernel wrote zeros, NaN or nothing."""
+    if earlier is not None:
+        return bool(tolerances.shows_change(output, earlier).any())
+    return bool((widened(output).nan_to_num(0, 0, 0) if is_inexact(output.dtype) else output).any())
+
+
+def _edges(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    """The first and the last row, column, batch and so on. That is where padding lies."""
+    first = tensors[0]
+    dims = [dim for dim in range(first.dim()) if first.shape[dim] > 1 and first.stride(dim)]
+    yield from ([tensor.select(dim, end) for tensor in tensors] for dim in dims for end in (0, -1))
+    if not dims:
+        yield list(tensors)
 
 
 def _is_weak(name: str, tensor: Tensor) -> bool:
     """Whether a kernel could ignore or misread much of this operand, and still give the right result."""
-    if not tensor.numel() or name in MASKS:
+    if not tensor.numel() or name in MASKS or name in _SAVED:
         return False
     values = widened(tensor.resolve_conj().resolve_neg())
     if name in SELECTORS and not is_inexact(values.dtype) and values.dtype != torch.bool:
         return 2 * tolerances.thinned(values, 64).unique().numel() <= min(values.numel(), 8)
-    if values.numel() > 1 and (values == values.flatten()[0]).all():
+    least, most = map(float, (values.abs() if values.is_complex() else values.float()).aminmax())
+    if not -torch.inf < least <= most < torch.inf or (least == most and (values.numel() > 1 or not least)):
         return True
-    return not values.sum().isfinite() or _has_blank_edge(values != 0)
+    return least <= 0 <= most and not all(edge.any() for (edge,) in _edges(values))
 
 
 class Comparison:
@@ -137,28 +158,23 @@ class Comparison:
         return (earlier, is_read) if earlier is not None and earlier.shape == output.shape else (None, False)
 
     @cached_property
-    def _telling(self) -> list[Tensor]:
-        """For each output, the elements that would differ if the kernel wrote zeros, NaN or nothing."""
-        masks: list[Tensor] = []
+    def _telling(self) -> list[list[Tensor]]:
+        """The outputs that a proof rests on, each with what it held before if that is known."""
+        found: list[list[Tensor]] = []
         for output in self._compared.values():
-            if masks and not is_inexact(output.dtype):
-                continue  # an index or a status is often rightly zero
-            if (earlier := self._held(output)[0]) is not None:
-                masks.append(tolerances.shows_change(output, earlier))
-            else:
-                values = widened(output)
-                masks.append((values != 0) & values.isfinite())
-        return masks
+            if not found or is_inexact(output.dtype):  # an index or a status is often rightly zero
+                found.append([output] if (earlier := self._held(output)[0]) is None else [output, earlier])
+        return found
 
-    @property
+    @cached_property
     def is_conclusive(self) -> bool:
-        """Whether a kernel that is wrong throughout would have shown."""
+        """Whether a kernel that is wrong throughout would have shown. Ask after `difference`."""
         if self._is_undefined or not self._telling:
             return False
-        if not (count := self._telling[0].numel()):
+        if not (count := self._telling[0][0].numel()):
             return "dynamic_output_shape" not in self._before.op.tags
         is_tiny_draw = uses_randomness(self._before) and count < _TELLING_DRAWS
-        return not is_tiny_draw and any(mask.any() for mask in self._telling)
+        return not is_tiny_draw and any(_tells(*each) for each in self._telling)
 
     def weak_operands(self) -> set[Operand]:
         """Those whose values prove little: zeros, padding, one value throughout, NaN, or repeated indices."""
@@ -167,7 +183,7 @@ class Comparison:
 
     def has_blind_spot(self) -> bool:
         """Whether a kernel that is wrong in one part of an output could have passed."""
-        return any(map(_has_blank_edge, self._telling))
+        return not all(_tells(*edge) for each in self._telling if each[0].numel() for edge in _edges(*each))
 
     def draws(self, seed: int) -> Tensor:
         """The first output of a random op on the CPU."""
@@ -198,6 +214,11 @@ class Comparison:
         except (RuntimeError, IndexError) as error:
             return f"the results do not fit the operands: {str(error).splitlines()[0]}"
         pairs = {at: (actual[at], expected) for at, expected in self._compared.items()}
+        if _is_widened(self._before):
+            dtypes = {self._before.get("input_dtype"), *(tensor.dtype for tensor in self._before.operands)}
+            for at, (got, wanted) in pairs.items():
+                is_narrowed = got is not None and got.dtype in dtypes and not self._before.get("half_to_float")
+                pairs[at] = got, wanted.to(got.dtype) if is_narrowed else wanted
         for got, wanted in pairs.values():
             if problem := "a result is missing" if got is None else tolerances.form_difference(got, wanted):
                 return problem
@@ -236,7 +257,7 @@ class Comparison:
         if far.any() and is_inexact(actual.dtype):
             far &= ~self._overflow(widened(actual), widened(expected), torch.finfo(actual.dtype).max)
         # An op on which the CPU disagrees with itself has no answer to compare with.
-        if far.any() and has_same_bytes(rerun(call, seed=1), expected):
+        if far.any() and has_same_bytes(rerun(call, seed=1).to(expected.dtype), expected):
             return tolerances.describe(far, actual, expected)
         return None
 
@@ -264,7 +285,7 @@ def has_non_finite_operand(call: Call) -> bool:
     """A score of minus infinity is no accident, and every softmax must take it."""
     takes_masks = "softmax" in call.op.packet and "backward" not in call.op.packet
     for argument, tensor in call.tensors:
-        if is_inexact(tensor.dtype) and argument.name not in MASKS and not is_overwritten(call, argument):
+        if is_inexact(tensor.dtype) and argument.name not in MASKS | _SAVED and not is_overwritten(call, argument):
             values = widened(host_tensor(tensor))  # type: ignore[arg-type]
             if not (values.isfinite() | (values == -torch.inf) & takes_masks).all():
                 return True

@@ -163,7 +163,9 @@ class CrossCheck:
     def _compare(self, trial: Trial, surroundings: list[tuple[Window, Any]]) -> bool:
         result, scrutiny = trial.result, self._scrutiny
         results = list(result) if isinstance(result, tuple) else [result] * bool(self.call.op.result_count)
-        whole = sampling.Slice(self.call, trial.ran, results)
+        is_resized = _is_resized(self.call, trial.ran)
+        outs = {each.name: trial.ran[each.name] for each in self.call.op.written if each.is_out and is_resized}
+        whole = sampling.Slice(self.call.replace(**outs) if outs else self.call, trial.ran, results)
         try:
             is_small = sampling.elements(trial.ran, results) <= scrutiny.most_whole
             parts = [whole] if is_small else list(sampling.slices_of(whole))
@@ -176,7 +178,7 @@ class CrossCheck:
             trial.is_sliced = part is not whole
             is_infinite = partial(has_non_finite_operand, self.call)
             trial.comparisons.append(
-                Comparison(part.before, scrutiny.is_strict, part.whole, is_infinite, self.is_beside)
+                Comparison(part.before, scrutiny.is_strict, part.whole, is_infinite, self.is_beside and not is_resized)
                 if trial.is_sliced
                 else self.whole
             )
@@ -184,14 +186,11 @@ class CrossCheck:
             if problem := trial.comparisons[-1].difference(outputs, scrutiny.only_gross_numbers):
                 trial.problem = f"in a slice, {problem}" if trial.is_sliced else problem
                 return True
-        if any(self._wrote_outside(trial.ran, *each) for each in surroundings):
+        if not is_resized and any(self._wrote_outside(trial.ran, *each) for each in surroundings):
             trial.problem = "it wrote to memory outside its operand"
         return True
 
     def _wrote_outside(self, ran: Call, window: Window, before: Any) -> bool:
-        pairs = zip(self.call.tensors, ran.tensors, strict=True)
-        if any(given.shape != made.shape or given.stride() != made.stride() for (_, given), (_, made) in pairs):
-            return False  # an `out=` was resized
         after = window.elements.cpu()
         for _, view in window.views:
             if any(view is tensor and is_written(ran, argument) for argument, tensor in ran.tensors):
@@ -216,6 +215,11 @@ class CrossCheck:
             trial.has_many_draws = True
 
         own(self.call, draw)
+
+
+def _is_resized(call: Call, ran: Call) -> bool:
+    pairs = zip(call.tensors, ran.tensors, strict=True)
+    return any(given.shape != made.shape or given.stride() != made.stride() for (_, given), (_, made) in pairs)
 
 
 def with_own_generator(call: Call) -> Call:

@@ -166,7 +166,7 @@ class Examination:
 
 def _fewer_members(call: Call) -> Call:
     """A list op on as many of its members as can be compared, the smallest first."""
-    if not call.op.writes_lists or sampling.elements(call, []) <= sampling.TARGET_ELEMENTS:
+    if not call.op.writes_lists or sampling.elements(call, []) <= sampling.WHOLE_ELEMENTS:
         return call
     lists = [name for name, each in call.op.arguments.items() if "List" in each.type and call[name]]
     if len({len(call[name]) for name in lists}) != 1 or isinstance(call.get("scalars"), torch.Tensor):
@@ -175,7 +175,7 @@ def _fewer_members(call: Call) -> Call:
     chosen: list[int] = []
     total = 0
     for at in sorted(range(len(sizes)), key=sizes.__getitem__):
-        if chosen and (total := total + sizes[at]) > sampling.TARGET_ELEMENTS:
+        if chosen and (total := total + sizes[at]) > sampling.WHOLE_ELEMENTS:
             break
         chosen.append(at)
     return call.replace(**{name: [call[name][at] for at in sorted(chosen)] for name in lists})

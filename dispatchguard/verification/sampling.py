@@ -15,8 +15,10 @@ from dispatchguard.policy.ops.shapes import result_shape, shape_function
 from dispatchguard.remedies.device.convolution import stretch_of
 from dispatchguard.remedies.raw_bytes import unexpanded
 
-# In elements, of operands and results together. A call is cut down to the first, and not checked above the second.
-TARGET_ELEMENTS = 1 << 17
+# In elements, of operands and results together. A call above the first is cut down to the second, and not checked if
+# it stays above the third.
+WHOLE_ELEMENTS = 1 << 17
+TARGET_ELEMENTS = 1 << 15
 MAX_ELEMENTS = 1 << 21
 # One plane of a large image can be more. It is still checked, at the far end, if it is at most half of the call.
 MAX_PLANE_ELEMENTS = 1 << 23
@@ -39,7 +41,7 @@ class WrongShape(Exception):
 
 def elements(call: Call, results: list[Any]) -> int:
     tensors = {id(tensor): tensor for tensor in (*call.operands, *tensors_in(results))}
-    return sum(unexpanded(tensor).numel() for tensor in tensors.values())
+    return sum((unexpanded(t) if t.layout is torch.strided else t).numel() for t in tensors.values())
 
 
 def _size(part: Slice) -> int:
@@ -63,7 +65,10 @@ def _cut(part: Slice, axis: Axis, start: int, length: int) -> Slice:
                 continue
             results[at] = axis.narrow(result, dim, start, length)
     whole = part.whole | {at for at, result in enumerate(results) if result is part.results[at]}
-    return Slice(narrowed(part.before, axis, start, length), narrowed(part.after, axis, start, length), results, whole)
+    after = narrowed(part.after, axis, start, length)
+    return Slice(
+        after if part.before is part.after else narrowed(part.before, axis, start, length), after, results, whole
+    )
 
 
 def _rows_of_convolution(part: Slice, is_far: bool) -> Slice:
@@ -109,9 +114,9 @@ def _corner(part: Slice, position: int, is_far: bool) -> Slice:
     for shortest, target in ((2, TARGET_ELEMENTS), (1, MAX_ELEMENTS)):
         while (size := _size(part)) > target:
             axes = [axis for axis in axes_of(part.after) if position in axis.results and axis.size > shortest]
-            if (axis := max(axes, key=lambda axis: _carried(part, axis), default=None)) is None:
+            if not axes:
                 break
-            carried = max(_carried(part, axis), 1)
+            carried, axis = max(((max(_carried(part, axis), 1), axis) for axis in axes), key=lambda each: each[0])
             length = min(max(axis.size * (target - size + carried) // carried, shortest), axis.size - 1)
             part = _cut(part, axis, (axis.size - length) * is_far, length)
         if part.after.op.name == "aten.convolution.default":
@@ -136,7 +141,7 @@ def shrunk(call: Call, most: int) -> Call | None:
     """The call on the near corner of its operands, of at most so many elements. None if it cannot be cut to that."""
     while (size := elements(call, [])) > most:
         if (axis := max((each for each in axes_of(call) if each.size > 2), key=lambda a: a.size, default=None)) is None:
-            return call if size <= TARGET_ELEMENTS else None
+            return call if size <= WHOLE_ELEMENTS else None
         call = narrowed(call, axis, 0, max(axis.size * most // size, 2))
     return call
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable
 
 import torch
@@ -41,8 +42,8 @@ def as_double(tensor: Tensor) -> Tensor:
 def typical(tensor: Tensor) -> float:
     """The median magnitude, which neither zeros nor a mask's huge values can move."""
     for count in (_TYPICAL_OF, tensor.numel()):
-        sizes = as_double(thinned(tensor, count)).abs()
-        if (sizes := sizes[sizes.isfinite() & (sizes > 0)]).numel():
+        sizes = widened(thinned(tensor, count)).abs()
+        if (sizes := sizes[(sizes < torch.inf) & (sizes > 0)]).numel():
             return float(sizes.median())
     return 0.0
 
@@ -97,7 +98,10 @@ def far_elements(
         change = (expected - widened(before)).abs()
         rounding = _WRITE_ROUNDING * own_epsilon * expected.abs()
         bound = torch.fmin(bound, (change + typical(change)) * tolerance + rounding)
-    is_near = ((actual - expected).abs() <= bound.add_(flushed + slack)) & expected.isfinite()
+    excess = (actual - expected).abs() - bound.add_(flushed + slack)
+    if not excess.numel() or -math.inf < float(excess.amin()) <= float(excess.amax()) <= 0:  # as nearly always
+        return torch.zeros_like(excess, dtype=torch.bool)
+    is_near = (excess <= 0) & expected.isfinite()
     if actual.is_complex():  # no two libraries agree on which part of a complex infinity is NaN
         return ~(is_near | ~(actual.isfinite() | expected.isfinite()))
     return ~(is_near | (actual == expected) | (actual.isnan() & expected.isnan()))
@@ -130,6 +134,8 @@ def distribution_difference(actual: Tensor, expected: Tensor) -> str | None:
 
 
 _PRODUCTS = ("mm", "mv", "dot", "linear", "attention", "lstm", "dist")
+# The CPU repeats the forward pass of these, so no nudge shows what the rounding of the saved result does to a row.
+_RECOMPUTED = re.compile(r"(attention|lstm_mps)_backward")
 _TF32 = 2.0**-10
 _TRIALS = 8
 
@@ -144,12 +150,19 @@ def _working_epsilon(call: Call, result: torch.dtype) -> float:
     return _TF32 if is_coarse_product or "conv" in call.op.packet else epsilon
 
 
-def _in_double(call: Call, nudge: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Call:
-    wide = call.map_tensors(lambda _, tensor: nudge(as_double(tensor)) if is_inexact(tensor.dtype) else tensor)
+def at_least(dtype: torch.dtype, call: Call, nudge: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Call:
+    """The call on the CPU, with every floating-point operand and dtype at least so wide."""
+
+    def widen(_: object, tensor: Tensor) -> Tensor:
+        if not is_inexact(tensor.dtype):
+            return tensor
+        return nudge((tensor := widened(tensor)).to(torch.promote_types(tensor.dtype, dtype)))
+
+    wide = call.map_tensors(widen)
     for name, argument in call.op.arguments.items():
-        if "ScalarType" in argument.type and isinstance(dtype := call[name], torch.dtype) and is_inexact(dtype):
-            wide = wide.replace(**{name: torch.promote_types(dtype, torch.float64)})
-    return wide
+        if "ScalarType" in argument.type and isinstance(asked := call[name], torch.dtype) and is_inexact(asked):
+            wide = wide.replace(**{name: torch.promote_types(asked, dtype)})
+    return wide.replace(half_to_float=False) if call.get("half_to_float") else wide
 
 
 def _row_medians(sizes: Tensor) -> Tensor:
@@ -182,14 +195,16 @@ def beyond_rounding(
     # A formula such as 1 + tanh(x) loses a small result in the rounding of its terms.
     floor = epsilon * min([1.0, *(typical(tensor) for tensor in call.operands if is_inexact(tensor.dtype))])
     try:
-        exact = as_double(run(_in_double(call)))
+        exact = as_double(run(at_least(torch.float64, call)))
         own_error = 2 * (as_double(expected) - exact).abs().nan_to_num(0, 0, 0)
         spread = torch.zeros_like(own_error)
         for _ in range(_TRIALS):
-            shift = (run(_in_double(call, nudge)) - exact).abs().nan_to_num(0, 0, 0)
+            shift = (run(at_least(torch.float64, call, nudge)) - exact).abs().nan_to_num(0, 0, 0)
             slack = _MARGIN * (spread := torch.maximum(spread, shift)) + own_error
             if not is_elementwise(call.op):  # a few trials can miss one element's spread, but not that of its row
                 slack = slack + _row_medians(slack) + 2 * _row_medians(own_error)
+            if _RECOMPUTED.search(call.op.packet):
+                slack = slack + slack.square().mean().sqrt() + own_error.max()
             far &= far_elements(actual, exact.to(actual.dtype), epsilon, slack + floor, is_strict, before)
             if not far.any():
                 break

@@ -137,7 +137,7 @@ class Verifier:
     def _scrutiny(self) -> Scrutiny:
         if self._checks_all:
             return Scrutiny(most_whole=MAX_WHOLE_ELEMENTS)
-        return Scrutiny() if self._verify else Scrutiny(is_strict=False, most_whole=sampling.TARGET_ELEMENTS)
+        return Scrutiny() if self._verify else Scrutiny(is_strict=False, most_whole=sampling.WHOLE_ELEMENTS)
 
     def _tell(self, call: Call, suspicion: Suspicion) -> None:
         for listener in self.listeners:

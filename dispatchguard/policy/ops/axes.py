@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,6 +24,7 @@ class Axis(NamedTuple):
     operands: dict[Operand, int]  # the dimension to cut; any other operand is used whole
     results: dict[int, int]  # by position; any other result, such as a weight's gradient along the batch, is no slice
     is_grouped: bool = False  # `size` counts groups, and each dimension is some multiple of it
+    label: Label = ""
 
     def narrow(self, tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
         step = tensor.shape[dim] // self.size
@@ -57,10 +59,8 @@ def narrowed(call: Call, axis: Axis, start: int, length: int) -> Call:
         else:
             changes.setdefault(name, list(call[name]))[member] = part
 
-    label = next(label for label, each in _axes(call).items() if each == axis)
-
     def cut(size: int, labels: list[Label]) -> int:
-        return size // axis.size * length if labels == [label] else size
+        return size // axis.size * length if labels == [axis.label] else size
 
     for name, term in _terms(call, "=").items():
         if isinstance(sizes := call.get(name), int):
@@ -81,7 +81,12 @@ def members(call: Call) -> Iterator[tuple[Argument, Operand, Tensor]]:
 
 
 def _terms(call: Call, separator: str) -> dict[str, str]:
-    entries = (entry.partition(separator) for entry in (subscripts_of(call) or "").partition("->")[0].split())
+    return _parsed(subscripts_of(call) or "", separator)
+
+
+@lru_cache(maxsize=1024)
+def _parsed(subscripts: str, separator: str) -> dict[str, str]:
+    entries = (entry.partition(separator) for entry in subscripts.partition("->")[0].split())
     return {name: term for names, found, term in entries if found for name in names.split(",")}
 
 
@@ -119,7 +124,7 @@ def _axes(call: Call) -> dict[Label, Axis]:
     subscripts = subscripts_of(call)
     if subscripts is None or not call.is_strided or any(tensor.is_nested for _, tensor in call.tensors):
         return {}
-    terms, rank, axes = _terms(call, ":"), _leading_rank(call), dict[Label, Axis]()
+    terms, rank, axes = _parsed(subscripts, ":"), _leading_rank(call), dict[Label, Axis]()
     outs = []
     for argument, operand, tensor in members(call):
         if argument.is_out:
@@ -132,7 +137,7 @@ def _axes(call: Call) -> dict[Label, Axis]:
         dims = _dims(term, tensor, rank, may_broadcast)
         for label, dim in dims.items():
             size = _group_count(call) if label == _GROUPS else tensor.shape[dim]
-            axis = axes.setdefault(label, Axis(size, {}, {}, label == _GROUPS))
+            axis = axes.setdefault(label, Axis(size, {}, {}, label == _GROUPS, label))
             if not axis.fits(tensor, dim):
                 raise ValueError("the sizes do not fit")
             axis.operands[operand] = dim
