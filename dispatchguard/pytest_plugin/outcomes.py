@@ -183,4 +183,6 @@ def _range_of(entry: Entry) -> str:
 def _range_before_fix(refusal: refusals.Refusal) -> str:
     fixes = refusal.fixed_in_torch, refusal.fixed_in_macos
     torch_range, macos_range = ("" if version == refusals.NEVER else f"<{_dotted(version)}" for version in fixes)
+    if refusal.since_torch > (0, 0):
+        torch_range = ",".join(filter(None, (f">={_dotted(refusal.since_torch)}", torch_range)))
     return _range_of(Entry(id="", reason="", torch=torch_range, macos=macos_range))

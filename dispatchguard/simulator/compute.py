@@ -14,7 +14,7 @@ from dispatchguard.simulator.releases import Release
 
 _MAY_BE_ON_HOST = frozenset({"input_lengths", "target_lengths"})
 # Placeholders that the CPU's forward kernels leave empty and autograd hands to the backward ones.
-_MAY_BE_EMPTY = frozenset({"save_mean", "save_invstd", "save_var", "reserve", "offset2bag"})
+_MAY_BE_EMPTY = frozenset({"save_mean", "save_invstd", "save_var", "reserve", "offset2bag", "layersOutputs"})
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
@@ -27,7 +27,8 @@ class Job:
 
     def __init__(self, op: private.Op, mac: Mac, release: Release, compute: Callable[..., Any] | None = None) -> None:
         schema = private.schema(op)
-        self.name: str = schema.name.partition("::")[2]
+        name = schema.name.partition("::")[2]
+        self.name: str = counters.PUBLIC_NAMES.get(name, name)
         self.compute = compute or private.entry_point_of(op)
         self.names: list[str] = [a.name for a in schema.arguments]
         self.written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}

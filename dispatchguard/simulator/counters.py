@@ -17,6 +17,12 @@ _CONDITIONS: dict[str, Callable[[torch.Tensor], bool]] = {
     "rank5": lambda tensor: tensor.dim() > 4,
 }
 
+# The job inside a convolution goes by the name that users know.
+PUBLIC_NAMES = {
+    **dict.fromkeys(("_mps_convolution", "_mps_convolution_transpose"), "convolution"),
+    **dict.fromkeys(("mps_convolution_backward", "mps_convolution_transpose_backward"), "convolution_backward"),
+}
+
 _lock = threading.RLock()  # re-entrant, since a signal handler can run an op in the middle of a count
 _jobs: Counter[str] = Counter()
 _bytes: Counter[str] = Counter()
@@ -27,7 +33,7 @@ _faults: dict[tuple[str, torch.dtype], tuple[str, str]] = {}
 def jobs(op: str = "") -> int:
     """Compute jobs run so far, of one op (such as "add" or "add_") or of all. Copies and views are not jobs."""
     with _lock:
-        return _jobs[op] if op else _jobs.total()
+        return _jobs[PUBLIC_NAMES.get(op, op)] if op else _jobs.total()
 
 
 def copied_bytes() -> int:
@@ -55,7 +61,7 @@ def break_op(op: str, dtype: torch.dtype, how: str) -> None:
         raise ValueError(f"how must be '' or one of {_FAULTS}, with ' if strided|offset|rank5' or not; got {how!r}")
     if not hasattr(torch.ops.aten, op):
         raise ValueError(f"op must be the bare name of an aten op, such as 'cumsum', not {op!r}")
-    for name in (op, f"{op}_"):
+    for name in (PUBLIC_NAMES.get(op, op), f"{op}_"):
         if how:
             _faults[name, dtype] = fault, condition
         else:

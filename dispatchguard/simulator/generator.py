@@ -12,7 +12,7 @@ from dispatchguard._torch import simulator as private
 from dispatchguard.simulator import memory
 
 _SALT = 0x6D70_7321  # one seed gives other numbers on a GPU than on the CPU
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 class DeviceGenerator(torch.Generator):
@@ -64,13 +64,13 @@ def checked(generator: torch.Generator | None) -> torch.Generator:
 
 
 @contextlib.contextmanager
-def as_cpu_default() -> Iterator[None]:
-    """Lend the device's stream to a CPU kernel that takes no generator."""
+def as_cpu_default(stream: torch.Generator = DEFAULT) -> Iterator[None]:
+    """Lend a stream, by default the device's, to a CPU kernel that takes no generator."""
     with _lock:
         cpu_state = torch.get_rng_state()
-        torch.set_rng_state(DEFAULT.get_state())
+        torch.set_rng_state(stream.get_state())
         try:
             yield
         finally:
-            DEFAULT.set_state(torch.get_rng_state())
+            stream.set_state(torch.get_rng_state())
             torch.set_rng_state(cpu_state)

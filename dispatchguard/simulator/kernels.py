@@ -10,15 +10,22 @@ import torch
 
 from dispatchguard._torch import simulator as private
 from dispatchguard._torch.dispatch import never_compiled
-from dispatchguard.simulator import fallback, limits, mps_only_ops, releases, storage_ops, torchvision_ops, workarounds
+from dispatchguard.simulator import (
+    fallback,
+    limits,
+    mps_only_ops,
+    nesting,
+    releases,
+    storage_ops,
+    torchvision_ops,
+    workarounds,
+)
 from dispatchguard.simulator.compute import Job
 from dispatchguard.simulator.mac import Mac
 from dispatchguard.simulator.releases import Release
 
 KEY = "PrivateUse1"
 
-# Composites that reach MPS kernels through code which only a Mac build has.
-_EXTRA_JOBS = ("convolution", "convolution_backward")
 # A Mac calls its kernel only when no gradient is needed. Here it would always be called, and it has no backward.
 _LEFT_COMPOSITE = ("_fused_rms_norm",)
 # These end in `new_compressed_tensor`, which refuses MPS but not a custom device.
@@ -36,9 +43,10 @@ _SPARSE_STORAGE_OPS = frozenset(
 
 def register(aten: torch.library.Library, everything: torch.library.Library, mac: Mac, release: Release) -> None:
     mps_ops = releases.ops_with_mps_kernels(mac.torch, release)
-    for name in dict.fromkeys([*mps_ops, *_EXTRA_JOBS, *storage_ops.KERNELS]):
+    for name in dict.fromkeys([*mps_ops, *storage_ops.KERNELS]):
         if name not in _LEFT_COMPOSITE:
             aten.impl(name, _kernel(functools.partial(_body, name, mac, release)), KEY)
+    nesting.register(aten)
     for name, needed in fallback.ALWAYS_ON_CPU.items():
         if needed not in mps_ops and not mac.worst_case:
             aten.impl(name, functools.partial(fallback.run_on_cpu, private.find_op(name)), KEY)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dispatchguard.simulator import torchvision_ops
+from dispatchguard.simulator.counters import PUBLIC_NAMES
 from dispatchguard.simulator.limits import SimulatedAbort
 from dispatchguard.simulator.mac import Mac, Version
 from dispatchguard.simulator.releases import Release
@@ -28,9 +29,10 @@ class Refusal(NamedTuple):
     error: type[Exception] = RuntimeError
     fixed_in_torch: Version = NEVER
     fixed_in_macos: Version = NEVER
+    since_torch: Version = (0, 0)
 
     def holds_on(self, mac: Mac) -> bool:
-        return mac.torch < self.fixed_in_torch and mac.macos < self.fixed_in_macos
+        return self.since_torch <= mac.torch < self.fixed_in_torch and mac.macos < self.fixed_in_macos
 
 
 def _empty(*names: str) -> Callable[[Arguments], bool]:
@@ -42,10 +44,15 @@ def _pools_unevenly(a: Arguments) -> bool:
     return not any(all(pair[1 - side] and pair[side] % pair[1 - side] == 0 for pair in sizes) for side in (0, 1))
 
 
+def _convolved(a: Arguments) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """The input, the weight and whether it is transposed, of `convolution` or of the op inside it."""
+    return a.get("input", a.get("self")), a["weight"], a.get("transposed", "output_padding" in a)  # type: ignore[return-value]
+
+
 def _convolves_widely(a: Arguments) -> bool:
     """Despite its message, `_mps_convolution` tests every dimension of its result."""
-    x, weight = a["input"], a["weight"]
-    if a["transposed"] or x.dim() != weight.dim() or x.numel() == 0 or not all(a["stride"]):
+    x, weight, is_transposed = _convolved(a)
+    if is_transposed or x.dim() != weight.dim() or x.numel() == 0 or not all(a["stride"]):
         return False
     windows = zip(x.shape[2:], weight.shape[2:], a["padding"] * 3, a["dilation"] * 3, a["stride"] * 3, strict=False)
     sizes = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, pad, gap, step in windows]
@@ -108,6 +115,20 @@ REPORTED = (
         NotImplementedError,
         fixed_in_macos=(15, 1),
     ),
+    Refusal(
+        "_scaled_dot_product_attention_math_for_mps",
+        lambda a: a.get("dropout_p", 0) > 0,
+        "scaled_dot_product_attention for MPS does not support dropout.",
+        f"{_PYTORCH}/pull/184126",
+        NotImplementedError,
+        since_torch=(2, 13),
+    ),
+    Refusal(
+        "_lstm_mps",
+        lambda a: a["hx"][0].shape[-1] != a["hx"][1].shape[-1],
+        "LSTM with projections is not currently supported with MPS.",
+        f"{_PYTORCH}/blob/main/aten/src/ATen/native/mps/operations/RnnOps.mm",
+    ),
     *(
         Refusal(
             op,
@@ -128,6 +149,7 @@ REPORTED = (
 
 
 def functional(op: str) -> str:
+    op = PUBLIC_NAMES.get(op, op)
     return op if op.endswith("__") else op.removesuffix("_")
 
 
@@ -141,7 +163,9 @@ def forms_of(op: str, a: Arguments) -> tuple[str, ...]:
     "addmm:complex" is a call with a complex scalar.
     """
     if op == "convolution":
-        return op, f"{op}:{'transposed' * a['transposed']}{a['input'].dim() - 2}d"
+        x, weight, is_transposed = _convolved(a)
+        was_1d = x.dim() == 4 and x.shape[2] == weight.shape[2] == 1  # torch hands those on as 2-D
+        return op, f"{op}:{'transposed' * is_transposed}{x.dim() - 2 - was_1d}d"
     words = [value for value in a.values() if isinstance(value, str)] + ["complex"] * (complex in map(type, a.values()))
     return (op, ":".join([op, *words])) if words else (op,)
 

@@ -215,3 +215,62 @@ def test_a_kept_host_view_follows_its_tensor():
         return *seen, x + 0, torch.add(x[:3], 1, out=x.resize_(0).resize_(3)) + 0
 
     assert_close(compute("mps"), compute("cpu"), check_device=False)
+
+
+def attend(x):
+    with torch.no_grad():
+        weights = nn.functional.scaled_dot_product_attention(x, x, x)
+    return x * weights
+
+
+@pytest.mark.parametrize(
+    ("make", "inner"),
+    [
+        (lambda: nn.Conv1d(2, 3, 2), {"_mps_convolution", "mps_convolution_backward"}),
+        (lambda: nn.ConvTranspose1d(2, 3, 2), {"_mps_convolution_transpose", "mps_convolution_transpose_backward"}),
+        (lambda: nn.Linear(4, 3), {"linear", "linear_backward"}),
+        (lambda: nn.LSTM(4, 3, 2, bidirectional=True), {"_lstm_mps", "lstm_mps_backward"}),
+        (lambda: attend, {"_scaled_dot_product_attention_math_for_mps"}),
+    ],
+)
+@pytest.mark.parametrize("start", ["guard", "enable"])
+def test_layers_reach_the_ops_that_they_reach_on_a_mac(make, inner, start, tmp_path):
+    def step(layer, x):
+        y = layer(x.requires_grad_())
+        (y[0] if isinstance(y, tuple) else y).sin().sum().backward()
+        return x.grad, [each.grad for each in getattr(layer, "parameters", list)()]
+
+    def on_device():
+        copied = copy.deepcopy(layer)
+        return step(copied.to("mps") if isinstance(copied, nn.Module) else copied, x.to("mps"))
+
+    torch.manual_seed(0)
+    layer, x, rules = make(), torch.randn(3, 2, 4), tmp_path / "inner.toml"
+    expected = step(copy.deepcopy(layer), x.clone())
+    assert_close(on_device(), expected, check_device=False)
+    rules.write_text(f'[[rule]]\nid = "inner"\nops = {sorted(inner)}\naction = "cpu"\nreason = "To be seen."')
+    guard = getattr(dispatchguard, start)(rules=rules, verify=False)
+    try:
+        with guard if start == "guard" else nullcontext():
+            assert_close(on_device(), expected, check_device=False)
+    finally:
+        dispatchguard.disable()
+    assert inner <= {event.op.split(".")[1] for event in guard.report.events}
+
+
+def test_metals_convolution_gives_no_bias_gradient():
+    x, weight = torch.ones(1, 1, 2, 2, device="mps"), torch.ones(1, 1, 1, 1, device="mps")
+    grads = torch.ops.aten.mps_convolution_backward(x, x, weight, [0, 0], [1, 1], [1, 1], 1, [True] * 3)
+    assert (grads[1].item(), grads[2]) == (4, None)
+
+
+def test_an_lstms_gradient_has_the_dropout_of_its_forward_pass():
+    def run(x):
+        torch.mps.manual_seed(1)
+        return lstm(x)[0].sum()
+
+    torch.manual_seed(0)
+    lstm, x = nn.LSTM(3, 8, 2, dropout=0.5).to("mps"), torch.randn(2, 1, 3).to("mps").requires_grad_()
+    run(x).backward()
+    step = 0.05 * x.grad.sign()
+    assert_close((run(x + step) - run(x - step)) / 2, (x.grad * step).sum(), rtol=0.02, atol=0)
