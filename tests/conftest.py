@@ -1,4 +1,5 @@
 import os
+import shutil
 import uuid
 from contextlib import contextmanager
 
@@ -25,6 +26,20 @@ def own_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
     monkeypatch.setenv("DISPATCHGUARD_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def next_run():
+    """After each call of it, a guard starts as it would in a new process, with the same cache folder."""
+    from dispatchguard.verification import findings
+
+    return findings._shared.cache_clear
+
+
+@pytest.fixture
+def forget(own_cache, next_run):
+    """After each call of it, a guard starts as it would on a new machine."""
+    return lambda: shutil.rmtree(own_cache, ignore_errors=True) or next_run()
 
 
 @pytest.fixture(scope="session")

@@ -27,8 +27,10 @@ from dispatchguard.verification.private_copies import hand_over
 
 PROVES_LITTLE = "its values have proved nothing so far"
 NO_VALUES_TELL = "no values make its result tell a wrong kernel from a right one"
+FILLS_WITH_ZEROS = "it fills too large a tensor with zeros to tell whether it wrote them"
 _REPEATS, _REPEATS_FOR_ALL = 4, 2000  # in which a wrong answer must show again
 _PASSES_TO_LIFT = 4
+_FILLS = ("aten.zero_", "aten.fill_")
 
 Conclusion = tuple[Literal["healthy", "unchecked", "inconclusive"], str]
 
@@ -60,7 +62,7 @@ class Case:
         self._seen = Finding(self.keys.op, self.keys.signature, "wrong", self.keys.shape, location=f"{file}:{line}")
         # No bound method: a cycle would keep the user's tensors alive until the next collection.
         noting = partial(_noting, self.memory.findings, self.keys, self._seen)
-        self._examination = Examination(self.call, self.scrutiny, self.kernel, noting)
+        self._examination = Examination(self.call, self.scrutiny, self.kernel, noting, self.memory.device.synchronize)
         self._watch = thread.watch()
 
     def run_unchecked(self, conclusion: Conclusion | None, result: Any = NOT_RUN) -> Outcome:
@@ -97,6 +99,8 @@ class Case:
             return self.run_unchecked(None, result)
         if obstacle:
             return self.run_unchecked(("inconclusive" if obstacle is FAILED else "unchecked", obstacle), result)
+        if self.call.op.packet in _FILLS and not check.is_beside and not trial.is_conclusive:
+            return self.run_unchecked(("unchecked", FILLS_WITH_ZEROS), result)
         stand_ins = self._examination.stand_ins_for(trial)
         conclusion: Conclusion = ("healthy", "") if trial.is_conclusive else ("inconclusive", PROVES_LITTLE)
         if stand_ins and stand_ins.is_possible and trial.is_sliced and not uses_randomness(self.call):

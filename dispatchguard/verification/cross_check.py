@@ -89,6 +89,8 @@ def is_dense_layout(call: Call) -> bool:
 
 def is_mere_copy(rules: OpRules, call: Call) -> bool:
     """Whether the call computes nothing that could be compared. The checks themselves rest on plain copies."""
+    if call.device is not None and call.device.type == "meta":
+        return True
     if rules.role is Role.TRANSFER:
         return bool(call.get("non_blocking")) or is_plain_copy(call)
     return bool(_UNINITIALISED.search(rules.op.packet))

@@ -42,12 +42,17 @@ class Examination:
     """Runs the trials of one call. None of them writes to the user's tensors, or draws from the user's streams."""
 
     def __init__(
-        self, call: Call, scrutiny: Scrutiny, kernel: Kernel, noting: Callable[[Values], AbstractContextManager[Any]]
+        self,
+        call: Call,
+        scrutiny: Scrutiny,
+        kernel: Kernel,
+        noting: Callable[[Values], AbstractContextManager[Any]],
+        wait: Callable[[], object],
     ) -> None:
         """If the process ends inside `noting`, the next one knows."""
         self.call, self._scrutiny, self._kernel, self._noting = call, scrutiny, kernel, noting
         self._skip = thread.own_work().rule_ids
-        self._wait = torch.get_device_module(transfer_for(call).device.type).synchronize
+        self._wait = wait
 
     def run_for_user(self, call: Call) -> Any:
         with self._noting(""):

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Literal
 from weakref import WeakKeyDictionary
 
+import torch
 from msgspec.structs import replace
 
 from dispatchguard.intercept.op_cache import invalidate_all
@@ -32,6 +33,7 @@ class Memory:
 
     def __init__(self, findings: Findings, target: Target, trusts_earlier_runs: bool) -> None:
         self.findings = findings
+        self.device = torch.get_device_module(target.name)
         self.tally = _tallies.setdefault(findings, Tally(target))
         self.problems: dict[str, str] = {}  # of the faults that this run has tried, by key; these quote values
         self.strikes: Counter[str] = Counter()  # wrong answers that did not repeat, by class

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from math import isfinite
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from dispatchguard._torch.operators import Argument
 from dispatchguard.policy.ops.axes import Operand, members
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.policy.ops.roles import DATA_MOVERS, SELECTORS, is_written
+from dispatchguard.policy.ops.roles import DATA_MOVERS, SELECTORS
 from dispatchguard.policy.ops.shapes import span
 from dispatchguard.policy.ops.subscripts import has_subscripts, is_elementwise
 from dispatchguard.remedies import raw_bytes
@@ -103,9 +104,22 @@ def _numbers(call: Call) -> list[float]:
 
 
 def _pattern(call: Call, name: str, dtype: torch.dtype, flavour: str, seed: int) -> Tensor:
-    generator = torch.Generator("cpu").manual_seed(0 if flavour == ALIKE else seed)
-    unit = torch.rand(_PERIOD, generator=generator, device="cpu", dtype=torch.float32)
     is_unit = uses_randomness(call) or _TAKES_PROBABILITIES.search(call.op.packet) or _POSITIVE.search(name)
+    numbers = []
+    if flavour == AROUND_NUMBERS and dtype != torch.bool:
+        most = min((torch.finfo if is_inexact(dtype) else torch.iinfo)(dtype).max / 16, 1e9)
+        numbers = [number for number in _numbers(call) if abs(number) <= most and (number >= 0 or dtype.is_signed)]
+        if is_inexact(dtype):
+            numbers += [torch.nan, torch.inf, -torch.inf] if _LOOKS_FOR_NAN.search(call.op.packet) else []
+        elif name != "self":
+            numbers = [number or 1 for number in numbers]  # it may be a divisor
+    return _drawn(dtype, flavour, 0 if flavour == ALIKE else seed % 16, bool(is_unit), tuple(numbers[:4]))
+
+
+@lru_cache(maxsize=256)
+def _drawn(dtype: torch.dtype, flavour: str, seed: int, is_unit: bool, numbers: tuple[float, ...]) -> Tensor:
+    generator = torch.Generator("cpu").manual_seed(seed)
+    unit = torch.rand(_PERIOD, generator=generator, device="cpu", dtype=torch.float32)
     if dtype == torch.bool:
         return (unit < 0.5) | (flavour == ALIKE)
     if is_unit and is_inexact(dtype):
@@ -114,12 +128,9 @@ def _pattern(call: Call, name: str, dtype: torch.dtype, flavour: str, seed: int)
     signs = torch.where(unit * 64 % 1 < 0.5, -1, 1) if flavour != ALIKE and dtype.is_signed else 1
     values = (0.25 + 1.75 * unit) * signs if is_inexact(dtype) else 1 + (7 * unit).floor()
     if flavour == AROUND_NUMBERS:
-        most = min((torch.finfo if is_inexact(dtype) else torch.iinfo)(dtype).max / 16, 1e9)
-        numbers = [number for number in _numbers(call) if abs(number) <= most and (number >= 0 or dtype.is_signed)]
-        values = values * max([1, *map(abs, numbers)]) * (1 if is_inexact(dtype) else signs)
-        specials = [torch.nan, torch.inf, -torch.inf] if _LOOKS_FOR_NAN.search(call.op.packet) else []
-        for at, number in enumerate([*numbers, *specials * is_inexact(dtype)][:4]):
-            values[at::5] = number if is_inexact(dtype) or number else 1 - (name == "self")
+        values = values * max([1, *map(abs, filter(isfinite, numbers))]) * (1 if is_inexact(dtype) else signs)
+        for at, number in enumerate(numbers):
+            values[at::5] = number
     return (torch.complex(values, values.roll(1)) if dtype.is_complex else values).to(dtype)
 
 
@@ -160,7 +171,7 @@ class OwnValues:
                 self._bounds[operand] = bound
             elif not is_data(call, argument, tensor):
                 continue
-            if is_small or weak is None or operand in weak or (is_inconclusive and is_written(call, argument)):
+            if is_small or weak is None or operand in weak or is_inconclusive:
                 chosen[operand] = tensor
         self.is_too_large = sum(span(tensor.shape, tensor.stride()) for tensor in chosen.values()) > MAX_WEAK
         chosen = {} if self.is_too_large else chosen

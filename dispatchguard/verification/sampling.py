@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dispatchguard.policy.ops.axes import Axis, axes_of, members, narrowed
-from dispatchguard.policy.ops.call import Call, tensors_in
+from dispatchguard.policy.ops.call import Call, map_tensors, tensors_in
 from dispatchguard.policy.ops.shapes import result_shape, shape_function
 from dispatchguard.remedies.device.convolution import stretch_of
 from dispatchguard.remedies.raw_bytes import unexpanded
@@ -26,6 +27,7 @@ MAX_REDUCED_ELEMENTS = 1 << 24
 # The time of these grows faster than their size.
 MAX_LINALG_ELEMENTS = 1 << 18
 MAX_SCORES = 1 << 24
+_DRAWS_BY_ELEMENT = re.compile(r"aten\.((uniform|normal|random|exponential|bernoulli)_|native_dropout)$")
 
 
 class Slice(NamedTuple):
@@ -146,10 +148,27 @@ def shrunk(call: Call, most: int) -> Call | None:
     return call
 
 
+def _last_draws(call: Slice) -> Slice | None:
+    """Of an op that draws for each element alone, such as `normal_` or dropout."""
+    tensors = [*(tensor for _, tensor in call.after.tensors), *tensors_in(call.results)]
+    is_plain = all(each.is_contiguous() and each.shape == tensors[0].shape for each in tensors)
+    if not is_plain or not _DRAWS_BY_ELEMENT.match(call.after.op.packet):
+        return None
+
+    def end(tensor: Tensor) -> Tensor:
+        return tensor.view(-1)[-TARGET_ELEMENTS // 4 :]
+
+    before, after = (each.map_tensors(lambda _, tensor: end(tensor)) for each in (call.before, call.after))
+    return Slice(before, after, map_tensors(end, call.results))
+
+
 def slices_of(call: Slice) -> Iterator[Slice]:
     """The call itself if it is small; nothing if it is large and cannot be cut."""
     if _size(call) <= TARGET_ELEMENTS:
         yield call
+        return
+    if draws := _last_draws(call):
+        yield draws
         return
     pending = [at for at, result in enumerate(call.results) if isinstance(result, Tensor)] or [0]
     while pending:

@@ -21,7 +21,7 @@ _FALSE_ALARM_ODDS = 1e-9
 _ROUNDING_OF_DRAWS = 0.05
 _MARGIN = 8
 VARIED = 16  # fewer random draws than this say nothing
-_MAX_DRAWS = 1 << 16
+_MAX_DRAWS = 1 << 13
 _TYPICAL_OF = 1021  # elements
 _WRITE_ROUNDING = 4  # steps, of a value that a small change is added to
 

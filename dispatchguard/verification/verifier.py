@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable
 from time import perf_counter
 
-import torch
-
 from dispatchguard._torch.dispatch import NoTorchFunction
 from dispatchguard._util import first_line
 from dispatchguard.intercept.checker import Kernel, Need, Outcome, Remedy
@@ -45,7 +43,6 @@ class Verifier:
         self.listeners: list[Callable[[Call, Suspicion], object]] = []  # each is told of every wrong answer
         self.is_out_of_time = self.tally.budget.is_spent
         self._policy, self._verify, self._checks_all = policy, verify, verify == "all"
-        self._device = torch.get_device_module(policy.target.name)
         self._noted: tuple[int, bool] | None = None  # a process, and whether it skips checks
 
     @property
@@ -107,10 +104,10 @@ class Verifier:
 
     def check(self, call: Call, interceptor: type, kernel: Kernel, remedy: Remedy) -> Outcome:
         # While a CUDA graph is being captured nothing runs, and reading a tensor would spoil the capture.
-        if getattr(self._device, "is_current_stream_capturing", bool)():
+        if getattr(self.memory.device, "is_current_stream_capturing", bool)():
             return Outcome()
         log.debug("dispatchguard: checking %s", call.op.name)
-        self._device.synchronize()  # an earlier op's error, or its abort, is not this one's
+        self.memory.device.synchronize()  # an earlier op's error, or its abort, is not this one's
         started, keys = perf_counter(), Keys(call)
         with NoTorchFunction():
             is_extra = not self.is_thorough and self.memory.is_settled(keys.signature, interceptor)

@@ -1,28 +1,19 @@
 """With default options, a fault that no rule names ends in the CPU's answer, and a healthy device is left alone."""
 
-import json
-import os
 import random
-import signal
-import tomllib
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_like_cpu, counts, run_on_device, sample
+from support import assert_like_cpu, counts, sample
 
 import dispatchguard
 from dispatchguard._torch.operators import find_operator
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.remedies.cpu.fallback import transfer_for
 from dispatchguard.remedies.cpu.transfer import HostTransfer
-from dispatchguard.verification import comparison, findings, sampling
-
-
-def checks(caplog):
-    lines = [record.getMessage() for record in caplog.records if "checking" in record.getMessage()]
-    caplog.clear()
-    return lines
+from dispatchguard.verification import comparison, sampling
 
 
 def in_place_at_an_offset(device):
@@ -42,7 +33,7 @@ FAULTS = {
     "trusted op": ("tanh", "tail", lambda d: sample(8, device=d).tanh(), "cpu"),
     "strided": ("cumsum", "wrong if strided", lambda d: sample(4, 5, device=d).T.cumsum(0), "contiguous"),
     "in place": ("clamp", "wrong if offset", in_place_at_an_offset, "contiguous"),
-    "backward": ("_softmax_backward_data", "wrong", gradient, "cpu"),
+    "backward": ("_softmax_backward_data", "wrong", gradient, "decompose"),
     "unknown words": ("cumsum", "complain", lambda d: sample(5, device=d).cumsum(0), "cpu"),
     "unknown words, in place": ("clamp", "complain", in_place_at_an_offset, "cpu"),
 }
@@ -107,19 +98,20 @@ LARGE = {
 
 
 @pytest.mark.parametrize("op", LARGE)
-def test_a_large_call_is_checked_by_slices_up_to_its_far_end(protect, device, breaks, monkeypatch, op):
+def test_a_large_call_is_checked_by_slices_up_to_its_far_end(protect, device, breaks, monkeypatch, forget, op):
     if op == "native_group_norm" and torch.__version__ < "2.13":
         pytest.skip("it is a composite")
     sizes = []
     monkeypatch.setattr(comparison, "transfer_for", lambda c: sizes.append(sampling.elements(c, [])) or transfer_for(c))
     with protect() as guard:
         LARGE[op](device)
-    assert 0 < max(sizes) <= 2 * sampling.TARGET_ELEMENTS
+    assert 0 < max(sizes) <= 2 * sampling.WHOLE_ELEMENTS
     assert not guard.report.events
+    forget()
     breaks(op.split()[0], how="tail")
     with protect() as guard:
         torch.testing.assert_close(LARGE[op](device).cpu(), LARGE[op]("cpu"), rtol=1e-4, atol=1e-3)
-    assert [event.rule for event in guard.report.events] == ["verify"]
+    assert {event.rule for event in guard.report.events} == {"verify"}
 
 
 def attention(device, heads, key_heads, rows, keys, **options):
@@ -135,10 +127,11 @@ WITH_LARGE_SLICES = {
 
 
 @pytest.mark.parametrize("name", WITH_LARGE_SLICES)
-def test_a_large_plane_or_head_is_checked_too(protect, stand_in, device, breaks, name):
+def test_a_large_plane_or_head_is_checked_too(protect, stand_in, device, breaks, forget, name):
     with protect() as guard:
         WITH_LARGE_SLICES[name](device)
     assert not guard.report.events
+    forget()
     breaks(name.split()[0], how="tail")
     with protect():
         result = WITH_LARGE_SLICES[name](device)
@@ -174,19 +167,13 @@ def test_checking_is_invisible(protect, device):
 
 
 def test_a_check_that_fails_does_not_stop_the_call(protect, device, monkeypatch):
-    monkeypatch.setattr(HostTransfer, "to_host", torch.empty)  # it raises TypeError
+    sabotage = mock.Mock(side_effect=MemoryError)
+    monkeypatch.setattr(HostTransfer, "to_host", sabotage)
     with protect() as guard:
         assert_like_cpu(lambda d: sample(4, device=d).cumsum(0), device)
+    assert sabotage.called
     assert not guard.report.events
-
-
-def test_a_growing_cache_soon_stops_making_signatures(protect, device, caplog):
-    cache, step = sample(1, 2, 100, 8, device=device), sample(1, 2, 1, 8, device=device)
-    with protect(), caplog.at_level("DEBUG", "dispatchguard"):
-        for _ in range(800):
-            cache = torch.cat([cache, step], 2)
-            step @ cache.mT
-    assert 2 <= len(checks(caplog)) <= 8
+    assert guard.report.evidence[:2] == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -209,122 +196,3 @@ def test_a_mistake_in_place_gets_the_cpus_error(protect, device, options):
     with protect(**options), pytest.raises(RuntimeError, match="must match") as raised:
         sample(3, device=device).index_add_(0, torch.tensor([0], device=device), sample(1, 2, device=device))
     assert not isinstance(raised.value, dispatchguard.GuardError)
-
-
-@pytest.fixture
-def next_run(tmp_path, monkeypatch):
-    """Each call starts as a new process would, with the same folder."""
-    monkeypatch.setenv("DISPATCHGUARD_CACHE", str(tmp_path / "cache"))
-    yield findings._shared.cache_clear
-    findings._shared.cache_clear()
-
-
-def test_a_second_run_checks_nothing_and_knows_the_fault(protect, device, breaks, next_run, caplog, tmp_path):
-    def compute(device):
-        x = torch.full((3, 3), 1234.5).to(device)
-        return x.cumsum(0), x @ x
-
-    breaks("cumsum")
-    for is_first in (True, False):
-        next_run()
-        with protect() as guard, caplog.at_level("DEBUG", "dispatchguard"):
-            assert_like_cpu(compute, device)
-        assert bool(checks(caplog)) is is_first
-        assert counts(guard) == {"cumsum": 1}
-    (stored,) = tmp_path.glob("cache/*/*.jsonl")
-    assert "1234" not in stored.read_text()
-
-
-@pytest.mark.parametrize("damage", ["torn", "foreign", "a file", "a folder"])
-def test_a_damaged_cache_stops_nothing(protect, device, breaks, next_run, tmp_path, damage):
-    with protect() as guard:
-        folder = findings.folder_for(guard.engine().policy.target)
-    if damage == "a file":
-        (tmp_path / "cache").write_text("mine")
-    elif damage == "a folder":
-        (folder / findings.FAULTS).mkdir(parents=True)
-    else:
-        (folder / "running").mkdir(parents=True)
-        foreign = json.dumps({"op": "aten::cumsum", "signature": 1, "action": "exec"}).encode() + b"\n[]\n\xff\x00"
-        for path in (folder / findings.FAULTS, folder / "running" / "old.note"):
-            path.write_bytes(b'{"op": "aten::cum' if damage == "torn" else foreign)
-    breaks("cumsum")
-    for _ in range(2):
-        next_run()
-        with protect():
-            assert_like_cpu(lambda d: sample(4, device=d).cumsum(0), device)
-
-
-def test_the_simulator_keeps_nothing_unasked_and_never_shares_a_folder(monkeypatch, tmp_path):
-    from dispatchguard.policy.target import Target
-
-    real = Target("mps", frozenset({"mps"}), "MPS", macos="15.0", chip="Apple M2")
-    simulated = real._replace(dispatch_key="PrivateUse1")
-    monkeypatch.delenv("DISPATCHGUARD_CACHE")
-    assert findings.folder_for(simulated) is None
-    monkeypatch.setenv("DISPATCHGUARD_CACHE", str(tmp_path))
-    others = [simulated, real._replace(macos="26.0"), real._replace(chip="Apple M3"), real._replace(torch="2.14.0")]
-    assert len(set(map(findings.folder_for, [real, *others]))) == 5
-
-
-ENDING = """
-    import os, signal
-    from dispatchguard.backend import BACKENDS
-    library = torch.library.Library("ending", "DEF")
-    library.define("op(Tensor x) -> Tensor")
-    library.impl("op", lambda x: x + 1, "CPU")
-    library.impl("op", lambda x: ({}, x + 1)[1], BACKENDS["mps"].dispatch_key)
-    with dispatchguard.guard() as guard:
-        print(torch.ops.ending.op(torch.ones(1, device="mps")).item(), [event.rule for event in guard.report.events])
-"""
-
-
-@pytest.mark.parametrize(
-    ("ending", "later_runs"),
-    [
-        ("os.abort()", ["['aborted']", "['aborted']"]),
-        ("os.kill(os.getpid(), signal.SIGKILL)", ["['aborted']", "[]"]),
-        ("signal.raise_signal(signal.SIGINT)", ["[]"]),
-    ],
-)
-def test_an_abort_happens_once_and_a_kill_is_forgiven(tmp_path, ending, later_runs):
-    assert run_on_device(ENDING.format(ending), DISPATCHGUARD_CACHE=tmp_path).returncode
-    for at, rules in enumerate(later_runs):
-        child = run_on_device(ENDING.format(None), DISPATCHGUARD_CACHE=tmp_path)
-        assert child.stdout == f"2.0 {rules}\n", child.stderr
-        assert ("ended inside ending.op, at <string>:" in child.stderr) is (at == 0 and rules != "[]")
-
-
-def test_a_process_that_is_still_running_is_no_finding(tmp_path):
-    finding = findings.Finding("aten::cumsum", "0")
-    entered, enter = os.pipe()
-    if (pid := os.fork()) == 0:
-        with findings.MachineCache(tmp_path).noting(finding):
-            os.write(enter, b".")
-            signal.pause()
-    os.read(entered, 1)
-    assert not findings.MachineCache(tmp_path).faulty_ops
-    os.kill(pid, signal.SIGKILL), os.waitpid(pid, 0)
-    assert findings.MachineCache(tmp_path).faulty_ops == {"aten::cumsum"}
-
-
-def test_the_command_shows_saves_and_clears(protect, device, breaks, ledger, next_run, tmp_path, capsys):
-    from dispatchguard.cli import main
-
-    breaks("cumsum", how="wrong if strided")
-    with protect():
-        sample(3, 4, device=device).cumsum(0), sample(3, 4, device=device).T.cumsum(0)
-    (tmp_path / "cache" / "mine.txt").write_text("mine")
-    saved = tmp_path / "found.toml"
-    assert main(["cache"]) == main(["cache", "--save", str(saved)]) == 0
-    assert "aten.cumsum | wrong | contiguous" in capsys.readouterr().out
-    (rule,) = tomllib.loads(saved.read_text())["rule"]
-    assert (rule["ops"], rule["operand"]) == (["aten.cumsum"], {"contiguous": False})
-
-    program = "\n".join(line[2:] for line in saved.read_text().partition("reproduce it:\n")[2].splitlines())
-    with pytest.raises(AssertionError, match="not close"):
-        exec(program, {})
-    breaks("cumsum", how="")
-    exec(program, {})
-    assert main(["cache", "--clear"]) == 0
-    assert [path.name for path in (tmp_path / "cache").iterdir()] == ["mine.txt"]

@@ -22,11 +22,12 @@ def cumsum(device, dtype=torch.float32):
 def test_wrong_answer_is_replaced_reported_and_routed(protect, device, breaks, ledger):
     breaks("cumsum")
     assert not cumsum(device).cpu().any()
-    jobs = ledger.jobs("cumsum")
     with protect(verify=True) as guard:
-        for _ in range(3):
+        assert_like_cpu(cumsum, device, exact=True)
+        jobs = ledger.jobs("cumsum")
+        for _ in range(2):
             assert_like_cpu(cumsum, device, exact=True)
-        assert ledger.jobs("cumsum") == jobs + 1
+        assert ledger.jobs("cumsum") == jobs
         assert_like_cpu(lambda device: cumsum(device, torch.float16), device)
     (event,) = guard.report.events
     assert (event.op, event.rule, event.action, event.count) == ("aten.cumsum.default", "verify", "cpu", 3)

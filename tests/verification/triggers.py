@@ -1,0 +1,43 @@
+"""Faults that strike only when a condition holds, planted in whichever device the suite has."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from dispatchguard._torch.dispatch import key_set
+from dispatchguard._torch.registration import Registration, kernel_for, overriding_quietly
+from dispatchguard.backend import BACKENDS
+from dispatchguard.intercept.state import thread
+
+
+def on_cpu(tree):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
+
+
+@pytest.fixture
+def plant(ledger, no_live_tensors):
+    """`plant(op, kernel)` puts `kernel(healthy, *args)` in the place of the device's kernel. No guard sees inside it."""
+    key, registrations = BACKENDS["mps"].dispatch_key, []
+
+    def plant(op, kernel):
+        real = kernel_for(f"aten::{op}", key)
+
+        def planted(*args, **kwargs):
+            return thread.run_as_own(lambda: kernel(lambda *a, **k: real(key_set(key), *a, **k), *args, **kwargs))
+
+        with overriding_quietly():
+            registrations.append(Registration(f"aten::{op}", key, planted))
+
+    yield plant
+    for registration in registrations:
+        registration.remove()
+
+
+def zeros_if(condition):
+    """A kernel that loses its result where `condition(*args)` holds."""
+
+    def kernel(healthy, *args, **kwargs):
+        result = healthy(*args, **kwargs)
+        return tree_map_only(torch.Tensor, torch.zeros_like, result) if condition(*args) else result
+
+    return kernel
