@@ -45,7 +45,8 @@ def variables(empty_jobs: str = "abort-unless-elementwise") -> dict[str, str]:
 
 def _cache() -> Path:
     torch = _home_of("torch")
-    identity = _SOURCE.read_bytes() + (torch / "version.py").read_bytes() + bytes(torch)
+    sources = _SOURCE.read_bytes() + _SOURCE.with_name("mac_build.h").read_bytes()
+    identity = sources + (torch / "version.py").read_bytes() + bytes(torch)
     return Path.home() / ".cache" / "standin_mps" / hashlib.sha256(identity).hexdigest()[:12]
 
 

@@ -23,10 +23,15 @@ _NOT_JOBS = {
     "_efficientzerotensor", "_fused_rms_norm",
 }  # fmt: skip
 # On a Mac these reach MPS kernels through code that a Linux build leaves out.
-_EXTRA_JOBS = ["copy_", "convolution", "convolution_backward"]
+_EXTRA_JOBS = ["copy_"]
 if torch.__version__ >= "2.14":  # before that, its stub has no kernel on a Mac either
     _EXTRA_JOBS.append("conj_physical_")
 _EXTRA_SPARSE_JOBS = {"sparse_mask", "_sparse_mask_projection"}
+# To break or count one of these composites is to break or count the jobs inside it.
+_INNER_JOBS = {
+    "convolution": ("_mps_convolution", "_mps_convolution_transpose"),
+    "convolution_backward": ("mps_convolution_backward", "mps_convolution_transpose_backward"),
+}
 _C10_NAMES = {
     torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16", torch.bool: "Bool",
     torch.int64: "Long", torch.int32: "Int", torch.int16: "Short", torch.int8: "Char",
@@ -46,7 +51,8 @@ def install(macos: str = "15.0", empty_jobs: str = "abort") -> None:
         getattr(_native, f"standin_{counter}").restype = ctypes.c_int64
     major, minor = map(int, macos.split("."))
     stock_fallback = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"
-    _native.standin_start(major, minor, EMPTY_JOBS.index(empty_jobs), stock_fallback)
+    release = [int(part) for part in os.environ.get("STANDIN_TORCH", torch.__version__).split(".")[:2]]
+    _native.standin_start(major, minor, EMPTY_JOBS.index(empty_jobs), stock_fallback, 100 * release[0] + release[1])
     kernels = standin_build.kernels()
     for op in kernels["dense"] + _EXTRA_JOBS:
         name = op.partition(".")[0]
@@ -66,7 +72,7 @@ def install(macos: str = "15.0", empty_jobs: str = "abort") -> None:
 
 def break_op(op: str, dtype: torch.dtype, how: str) -> None:
     """Break every form of `op` for `dtype`, in one of the ways that README.md lists; '' mends it."""
-    for name in (op, f"{op}_"):
+    for name in _INNER_JOBS.get(op, (op, f"{op}_")):
         _native.standin_fault(name.encode(), _C10_NAMES[dtype].encode(), how.encode())
 
 
@@ -90,7 +96,7 @@ def abort_on_overlap(on: bool = True) -> None:
 
 def jobs(op: str = "") -> int:
     """Compute jobs dispatched so far, of one op or of all. Copies and views are not jobs."""
-    return _native.standin_jobs(op.encode())
+    return sum(_native.standin_jobs(name.encode()) for name in _INNER_JOBS.get(op, (op,)))
 
 
 def waits() -> int:
