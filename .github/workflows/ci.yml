@@ -93,7 +93,7 @@ jobs:
         timeout-minutes: 5
         run: dispatchguard doctor 2>&1 | tee findings/doctor.txt
 
-      # The tests switch the cache off, so the default checks keep only what these programs and the probe show them.
+      # The tests have caches of their own, so the default checks keep only what these programs and the probe show them.
       - name: The example, with the default checks
         if: ${{ !cancelled() && steps.metal.outcome == 'success' }}
         timeout-minutes: 5
@@ -113,7 +113,12 @@ jobs:
         timeout-minutes: 45
         run: >-
           pytest -n 1 --max-worker-restart 50 -o faulthandler_timeout=300 --junitxml findings/tests.xml
-          -k "not big_byte_buffer"
+          -k "not big_byte_buffer and not eight_threads"
+      # Only Metal can show whether holding the GIL keeps threads from its one command encoder.
+      - name: The threaded stress test
+        if: ${{ !cancelled() && steps.metal.outcome == 'success' }}
+        timeout-minutes: 15
+        run: pytest tests/intercept/test_stress.py -rs --junitxml findings/thread-tests.xml -k eight_threads
       - name: The test that needs the most memory
         if: ${{ !cancelled() && steps.metal.outcome == 'success' }}
         timeout-minutes: 10

@@ -79,9 +79,10 @@ def test_linear_and_attention_raise_no_alarm_by_their_layouts_and_unwritten_weig
     assert printed(source, tmp_path, STANDIN_TORCH=release) == [["linear", backward]]
 
 
-def test_the_lstms_gradient_passes_through_its_own_dropout(tmp_path):
+def test_the_lstms_gradient_passes_through_its_own_dropout():
     source = """
-        lstm, x, step = nn.LSTM(3, 5, 3, dropout=0.5, device="mps"), *torch.randn(2, 4, 2, 3, device="mps")
+        import torch
+        lstm, x, step = torch.nn.LSTM(3, 5, 3, dropout=0.5, device="mps"), *torch.randn(2, 4, 2, 3, device="mps")
 
         def loss(x):
             torch.mps.manual_seed(1)
@@ -90,5 +91,5 @@ def test_the_lstms_gradient_passes_through_its_own_dropout(tmp_path):
         (grad,) = torch.autograd.grad(loss(x.requires_grad_()), x)
         print([(grad * step).sum().item(), (loss(x + step / 20) - loss(x - step / 20)).item() * 10])
     """
-    ((derivative, difference),) = printed(source, tmp_path)
+    derivative, difference = json.loads(on_standin("-c", textwrap.dedent(source)))
     assert derivative == pytest.approx(difference, rel=0.02)

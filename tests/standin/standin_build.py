@@ -45,7 +45,7 @@ def variables(empty_jobs: str = "abort-unless-elementwise") -> dict[str, str]:
 
 def _cache() -> Path:
     torch = _home_of("torch")
-    sources = _SOURCE.read_bytes() + _SOURCE.with_name("mac_build.h").read_bytes()
+    sources = b"".join(path.read_bytes() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h"))))
     identity = sources + (torch / "version.py").read_bytes() + bytes(torch)
     return Path.home() / ".cache" / "standin_mps" / hashlib.sha256(identity).hexdigest()[:12]
 
