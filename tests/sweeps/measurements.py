@@ -70,7 +70,7 @@ def _unchecked(given: Namespace) -> Any:
 def _account(guard: Any) -> Record:
     events, evidence = (
         [event.to_dict() for event in guard.report.events],
-        getattr(guard.report, "evidence", Namespace(checks=0, seconds=0.0)),
+        guard.report.evidence,
     )
     return {
         "alarms": [event for event in events if event["rule"] in FAULTS_FOUND],
