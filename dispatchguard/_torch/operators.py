@@ -34,10 +34,13 @@ hooks_without_kernel: set[tuple[str, str]] = set()
 
 
 def has_kernel(qualified_name: str, dispatch_key: str) -> bool:
-    return (
-        _has_kernel(qualified_name, _key_named(dispatch_key))
-        and (qualified_name, dispatch_key) not in hooks_without_kernel
-    )
+    try:
+        is_registered = _has_kernel(qualified_name, _key_named(dispatch_key))
+    except RuntimeError:
+        if is_dispatched(qualified_name):
+            raise
+        return False  # its library has gone
+    return is_registered and (qualified_name, dispatch_key) not in hooks_without_kernel
 
 
 def is_defined(qualified_name: str) -> bool:

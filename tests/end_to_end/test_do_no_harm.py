@@ -13,6 +13,7 @@ from support import assert_like_cpu, counts, run_on_device, sample
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import dispatchguard
+from dispatchguard._torch.operators import has_kernel
 from dispatchguard.backend import BACKENDS
 
 DOUBLE = torch.float64
@@ -212,6 +213,14 @@ def test_a_librarys_op_always_gets_its_true_operands(protect, device, library, s
     with protect():
         for _ in range(3):
             assert_like_cpu(compute, device, exact=True)
+
+
+def test_an_op_whose_library_has_gone_has_no_kernel():
+    with torch.library._scoped_library("short_lived", "DEF") as library:
+        library.define("op(Tensor x) -> Tensor")
+        library.impl("op", torch.clone, "CPU")
+        assert has_kernel("short_lived::op", "CPU")
+    assert not has_kernel("short_lived::op", "CPU")
 
 
 def test_an_empty_operand_keeps_its_conjugation(protect, device):

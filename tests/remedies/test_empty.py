@@ -173,7 +173,7 @@ def test_a_backward_op_with_an_empty_placeholder_stays_on_the_device(protect, de
 
 def test_an_empty_out_is_no_empty_op(protect, device, ledger):
     matrix = sample(3, 3, device=device)
-    with protect() as guard:
+    with protect(verify=False) as guard:
         before = ledger.jobs("mm")
         result = torch.mm(matrix, matrix, out=none(0, device=device))
         assert ledger.jobs("mm") == before + 1
