@@ -35,14 +35,14 @@ def _ordered(value: Any) -> Any:
 class Keys:
     """A call's shape, its class of shapes, and its family: the op with its dtypes and flags, at any size."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, is_pure: bool = True) -> None:
         self.op = call.op.qualified_name
         self._call = call
         # A finding about a library's op ends with that library's version.
         library = sys.modules.get(namespace := call.op.namespace)
         version = "" if namespace == "aten" else getattr(library, "__version__", _THIS_PROCESS)
         self.is_lasting = version is not _THIS_PROCESS
-        self._salt = self.op, str(version)
+        self._salt = self.op, str(version), is_pure
 
     @cached_property
     def shape(self) -> str:

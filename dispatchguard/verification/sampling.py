@@ -13,6 +13,7 @@ from torch import Tensor
 from dispatchguard.policy.ops.axes import Axis, axes_of, members, narrowed
 from dispatchguard.policy.ops.call import Call, map_tensors, tensors_in
 from dispatchguard.policy.ops.shapes import result_shape, shape_function
+from dispatchguard.remedies.cpu.mps_only_ops import as_convolution
 from dispatchguard.remedies.device.convolution import stretch_of
 from dispatchguard.remedies.raw_bytes import unexpanded
 
@@ -27,6 +28,7 @@ MAX_REDUCED_ELEMENTS = 1 << 24
 # The time of these grows faster than their size.
 MAX_LINALG_ELEMENTS = 1 << 18
 MAX_SCORES = 1 << 24
+_CONVOLUTIONS = "aten.convolution.default", "aten._mps_convolution.default", "aten._mps_convolution_transpose.default"
 _DRAWS_BY_ELEMENT = re.compile(r"aten\.((uniform|normal|random|exponential|bernoulli)_|native_dropout)$")
 
 
@@ -75,6 +77,8 @@ def _cut(part: Slice, axis: Axis, start: int, length: int) -> Slice:
 
 def _rows_of_convolution(part: Slice, is_far: bool) -> Slice:
     """One channel of one large image is large too. Its rows overlap in the input, so they are no axis."""
+    if part.after.op.name != "aten.convolution.default":
+        part = Slice(whole := as_convolution(part.after), whole, part.results)
     is_transposed = part.after["transposed"]
     for dim in range(2, part.results[0].dim()):
         if (size := _size(part)) > TARGET_ELEMENTS:
@@ -121,7 +125,7 @@ def _corner(part: Slice, position: int, is_far: bool) -> Slice:
             carried, axis = max(((max(_carried(part, axis), 1), axis) for axis in axes), key=lambda each: each[0])
             length = min(max(axis.size * (target - size + carried) // carried, shortest), axis.size - 1)
             part = _cut(part, axis, (axis.size - length) * is_far, length)
-        if part.after.op.name == "aten.convolution.default":
+        if part.after.op.name in _CONVOLUTIONS:
             part = _rows_of_convolution(part, is_far)
         elif part.after.get("is_causal") and "backward" not in part.after.op.packet:
             part = _rows_of_causal_attention(part, is_far)

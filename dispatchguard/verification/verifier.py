@@ -73,14 +73,15 @@ class Verifier:
     def need(self, call: Call, interceptor: type) -> Need:
         if not launches_kernel(rules := self._policy.rules_for(call.op)):
             return Need.NOTHING
-        started, keys, memory = perf_counter(), Keys(call), self.memory
+        started, is_pure = perf_counter(), self._policy.is_pure(call.op)
+        keys, memory = Keys(call, is_pure), self.memory
         self._note_running()
         if fault := self._fault(call, keys):
             can_show = fault.shows_on == "large values" or (fault.shows_on and fault.shape == keys.shape)
             return Need.CLASS if can_show and fault.key not in memory.problems else Need.NOTHING
-        obstacle = obstacle_to(rules, call) if self._policy.is_pure(call.op) else _NOT_PURE
+        obstacle = obstacle_to(rules, call) if is_pure else _NOT_PURE
         # The CPU could not take over from these, so even an abort would teach nothing.
-        if obstacle is _NOT_PURE or not is_dense_layout(call) or cpu_kernel(call.op) is None:
+        if not is_pure or not is_dense_layout(call) or cpu_kernel(call.op) is None:
             if not memory.is_settled(keys.signature):
                 memory.conclude(keys, "unchecked", obstacle or "")
             return Need.NOTHING

@@ -160,7 +160,8 @@ ENDING = """
     library = torch.library.Library("aten", "IMPL")
     library.impl("topk", topk, BACKENDS["mps"].dispatch_key)
     with dispatchguard.guard() as guard:
-        print([len(torch.arange(200.0).to("mps").topk(k).values) for k in {ks}], {{e.rule for e in guard.report.events}})
+        lengths = [len(torch.arange(200.0).to("mps").topk(k).values) for k in {ks}]
+    print(lengths, {{e.rule for e in guard.report.events}})
 """
 
 

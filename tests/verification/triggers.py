@@ -16,7 +16,7 @@ def on_cpu(tree):
 
 @pytest.fixture
 def plant(ledger, no_live_tensors):
-    """`plant(op, kernel)` puts `kernel(healthy, *args)` in the place of the device's kernel. No guard sees inside it."""
+    """`plant(op, kernel)` puts `kernel(healthy, *args)` in place of the device's kernel, unseen by any guard."""
     key, registrations = BACKENDS["mps"].dispatch_key, []
 
     def plant(op, kernel):
@@ -26,7 +26,7 @@ def plant(ledger, no_live_tensors):
             return thread.run_as_own(lambda: kernel(lambda *a, **k: real(key_set(key), *a, **k), *args, **kwargs))
 
         with overriding_quietly():
-            registrations.append(Registration(f"aten::{op}", key, planted))
+            registrations.append(Registration(f"aten::{op}", key, planted).install())
 
     yield plant
     for registration in registrations:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dispatchguard._torch.dispatch import AUTOGRAD, VERSION_COUNTING, keys_allowed
+from dispatchguard._torch.operators import find_operator
 from dispatchguard._torch.tensors import TWISTER_WORDS, attention_math, lstm
 from dispatchguard.errors import GuardError
 from dispatchguard.policy.ops.call import Call
@@ -84,8 +85,14 @@ def _geometry(call: Call) -> tuple[Any, ...]:
     return call["stride"], call["padding"], call["dilation"], transposed, extra or [0], call["groups"]
 
 
+def as_convolution(call: Call) -> Call:
+    """The call of `aten.convolution` that a backend's own convolution stands for."""
+    arguments = call.operands[0], call["weight"], call.get("bias"), *_geometry(call)
+    return Call(find_operator("aten.convolution"), arguments, {})
+
+
 def _convolution(call: Call) -> Tensor:
-    return aten.convolution(call.operands[0], call["weight"], call.get("bias"), *_geometry(call))
+    return as_convolution(call).run()
 
 
 def _convolution_backward(call: Call) -> tuple[Tensor | None, ...]:
