@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
+import pickle
 import pkgutil
+import signal
 import sys
 import tomllib
-from collections.abc import Iterator
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
@@ -16,6 +21,7 @@ from typing import Any
 from unittest import mock
 
 import dispatchguard
+from dispatchguard.report.events import FAULTS_FOUND
 
 TESTS = Path(__file__).resolve().parents[1]
 INTERCEPTORS = ("mode", "hooks")  # guard() and enable()
@@ -51,6 +57,43 @@ def start_worker() -> None:
     logging.getLogger("dispatchguard").setLevel(logging.ERROR)
 
 
+def prepare_to_fork() -> None:
+    """Imports once what each child would. No check may run here, and no backward pass: a child would inherit both."""
+    start_worker()
+    warnings.simplefilter("ignore")
+    for name in "torch._dynamo", "torch._decomp", "torch.fx.experimental.symbolic_shapes":
+        import_module(name)
+    with guarded("hooks", verify=False):
+        pass
+    gc.freeze()  # or each child's collector would copy every page
+
+
+class ChildError(Exception):
+    """The child has raised, or has died."""
+
+
+def in_child(function: Callable[..., Any], *args: Any, seconds: int = 120) -> Any:
+    """What the function returns in a fork of this process."""
+    source, sink = os.pipe()
+    if not (child := os.fork()):
+        signal.alarm(seconds)
+        try:
+            answer = function(*args)
+        except BaseException:
+            answer = ChildError(traceback.format_exc())
+        with open(sink, "wb") as pipe:
+            pickle.dump(answer, pipe)
+        os._exit(0)
+    os.close(sink)
+    with open(source, "rb") as pipe:
+        said = pipe.read()
+    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        raise ChildError(f"the process ended with status {status}")
+    if isinstance(answer := pickle.loads(said), ChildError):
+        raise answer
+    return answer
+
+
 @cache
 def shipped_pack() -> dict[str, Any]:
     return tomllib.loads((TESTS.parent / "rules" / "mps.toml").read_text(encoding="utf-8"))
@@ -65,7 +108,7 @@ def lifted_ids(device: str, interceptor: str) -> tuple[str, ...]:
 
 def alarms_in(report: Any) -> list[str]:
     """Where a guard's own check has found the device wrong."""
-    return [f"{event.op} ({event.action}): {event.reason}" for event in report.events if event.rule == "verify"]
+    return [f"{event.op} ({event.action}): {event.reason}" for event in report.events if event.rule in FAULTS_FOUND]
 
 
 def run_script(path: str, *arguments: object) -> str:
