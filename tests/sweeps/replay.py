@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import inspect
 import os
 import sys
 import threading
@@ -54,7 +55,8 @@ def _interrupted(work: Callable[[], Tensor], nth: int) -> Tensor | None:
     calls = iter(range(nth, 0, -1))
 
     def trace(frame: Any, *_: object) -> None:
-        if frame.f_code.co_filename.startswith(_PACKAGE) and next(calls, 0) == 1:
+        code = frame.f_code  # a generator is also entered to be closed, and Python drops what is raised then
+        if code.co_filename.startswith(_PACKAGE) and not code.co_flags & inspect.CO_GENERATOR and next(calls, 0) == 1:
             raise KeyboardInterrupt
 
     sys.settrace(trace)
@@ -119,6 +121,13 @@ class _Process:
     def _interrupt(self, block: Options, work: Step, nth: int) -> None:
         self._work(block, *work[1:], nth)
 
+    def _is_clear_stop(self, error: Exception, name: str, options: dict[str, Any]) -> bool:
+        if name == "float64" and options.get("float64") == "error":
+            return isinstance(error, TypeError)
+        needs_cpu = name == "float64" or not self._is_healthy
+        is_half_written = not self._is_healthy and "may have written part of it" in str(error)
+        return isinstance(error, dispatchguard.GuardError) and ((needs_cpu and "strict" in options) or is_half_written)
+
     def _work(self, block: Options, name: str, length: int, values: str, times: int, nth: int = 0) -> None:
         if (options := self._enabled if block is None else block) is None:
             return
@@ -132,9 +141,7 @@ class _Process:
             work = partial(_WORKS[name], x, y)
             got = _interrupted(work, nth) if nth else work()
         except Exception as error:
-            may_stop = options.get("strict") and (name == "float64" or not self._is_healthy)
-            may_stop = may_stop or (name, options.get("float64")) == ("float64", "error")
-            if is_promised and not (may_stop and isinstance(error, dispatchguard.GuardError)):
+            if is_promised and not self._is_clear_stop(error, name, options):
                 raise
             return
         if got is None:

@@ -14,7 +14,6 @@ import time
 import harness
 import pytest
 from histories import KERNELS, History, ordered_pairs, random_history, simpler
-from standin.running import child_on_standin
 
 
 def test_some_histories_end_well():
@@ -22,6 +21,8 @@ def test_some_histories_end_well():
 
 
 def test_a_wrong_answer_fails_a_history():
+    from standin.running import child_on_standin
+
     history = [("copy_", "scaled")], [[("disable",), ("guard", {}, [("work", "cumsum", 8, "usual", 1)])]]
     child = child_on_standin(__file__, "--replay", history)
     assert child.returncode == 1

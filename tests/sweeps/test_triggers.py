@@ -13,6 +13,8 @@ from collections import Counter
 import harness
 import pytest
 
+import dispatchguard
+
 LEAST_SHARE = 0.95
 
 
@@ -39,7 +41,8 @@ def _guarded(op, kind, plan, interceptor):
     import triggers
 
     triggers.plant(op, plan)
-    with tempfile.TemporaryDirectory() as os.environ["DISPATCHGUARD_CACHE"], harness.guarded(interceptor):
+    with tempfile.TemporaryDirectory() as os.environ["DISPATCHGUARD_CACHE"]:
+        dispatchguard.enable() if interceptor == "hooks" else dispatchguard.guard().__enter__()  # until the process ends
         return " and ".join(triggers.wrong_calls(op, kind, plan))
 
 
