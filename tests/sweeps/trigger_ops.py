@@ -1,4 +1,4 @@
-"""The ops in which test_triggers.py plants faults, each with operands of any length."""
+"""The ops in which test_triggered_faults.py plants faults, each with operands of any length."""
 
 from __future__ import annotations
 

@@ -29,21 +29,21 @@ def test_nearly_every_fault_of_each_kind_is_mended():
 
 
 def _plans(op, kinds, seed, draws):
-    import triggers
+    import trigger_plans
 
     few = {"rate": 3, "indices": 3, "draw": 3}  # kinds that few ops have are drawn more often
     seeds = [(kind, f"{seed} {op.kernel} {kind} {at}") for kind in kinds for at in range(draws * few.get(kind, 1))]
-    found = [(kind, triggers.first_that_fires(op, kind, random.Random(each))) for kind, each in seeds]
+    found = [(kind, trigger_plans.first_that_fires(op, kind, random.Random(each))) for kind, each in seeds]
     return [(kind, plan) for kind, plan in found if plan]
 
 
 def _guarded(op, kind, plan, interceptor):
-    import triggers
+    import trigger_plans
 
-    triggers.plant(op, plan)
+    trigger_plans.plant(op, plan)
     with tempfile.TemporaryDirectory() as os.environ["DISPATCHGUARD_CACHE"]:
-        dispatchguard.enable() if interceptor == "hooks" else dispatchguard.guard().__enter__()  # until the process ends
-        return " and ".join(triggers.wrong_calls(op, kind, plan))
+        dispatchguard.enable() if interceptor == "hooks" else dispatchguard.guard().__enter__()  # for good
+        return " and ".join(trigger_plans.wrong_calls(op, kind, plan))
 
 
 def sweep(given):
@@ -67,7 +67,7 @@ def main():
     os.environ["STANDIN_MPS"] = "allow"  # whether a fault fires is seen with no guard
     harness.use_standin()
     harness.prepare_to_fork()
-    from triggers import KINDS
+    from trigger_plans import KINDS
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", type=harness.listed, default=(), help="kernels to break: a,b")
