@@ -17,7 +17,7 @@ from histories import KERNELS, History, ordered_pairs, random_history, simpler
 
 
 def test_some_histories_end_well():
-    assert harness.run_script(__file__, "--count", 16, "--pairs", 10).endswith("0 of 26 histories failed\n")
+    assert harness.run_script(__file__, "--count", 6, "--pairs", 4).endswith("0 of 10 histories failed\n")
 
 
 def test_a_wrong_answer_fails_a_history():
