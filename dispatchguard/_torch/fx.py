@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
 from dispatchguard._torch import private
-from dispatchguard._torch.dispatch import HigherOrderOperator, modes_lifted
+from dispatchguard._torch.dispatch import INDUCTOR_MODULES, HigherOrderOperator, modes_lifted
 from dispatchguard._torch.operators import Operator, OpOverload, operator_of
 
 Decompositions = Mapping[Any, Callable[..., Any]]
@@ -138,3 +138,39 @@ def with_graph(program: Any, module: torch.fx.GraphModule, signature: Any) -> An
 def following_replacements(module: torch.fx.GraphModule, signature: Any) -> AbstractContextManager[Any]:
     """Keeps a signature's output names in step with the graph."""
     return module._set_replace_hook(signature.get_replace_hook())
+
+
+def steers_dynamo(error: Exception) -> bool:
+    """Whether a backend raised it to have the frame traced again, or skipped."""
+    return isinstance(error, (private("_dynamo.exc.RestartAnalysis"), private("_dynamo.exc.SkipFrame")))
+
+
+def donated_inputs() -> list[int]:
+    """While a backward graph is being compiled: the positions of the saved tensors that its code may overwrite."""
+    context = private("_guards.TracingContext").try_get()
+    return list(getattr(getattr(context, "fw_metadata", None), "bw_donated_idxs", None) or ())
+
+
+def backend_identity(compiler: Any) -> tuple[str, bool]:
+    """What tells one compiler and its options from another, in any process; and whether it records CUDA graphs."""
+    compiler = getattr(compiler, "compiler_fn", compiler)
+    while isinstance(compiler, partial):
+        compiler = compiler.func
+    named = compiler if hasattr(compiler, "__qualname__") else type(compiler)
+    name = f"{named.__module__}.{named.__qualname__}"
+    if not name.startswith(INDUCTOR_MODULES):
+        return name, "cudagraphs" in name
+    config = private("_inductor.config")
+    options = {key: each for key, each in config.save_config_portable().items() if isinstance(each, int | float | str)}
+    return f"{name} {sorted(options.items())}", bool(config.triton.cudagraphs)
+
+
+def is_boxed(compiled: Any) -> bool:
+    """Whether it takes its inputs as one list, which it may clear."""
+    return getattr(compiled, "_boxed_call", False)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    marked: Any = partial(function)
+    marked._boxed_call = True
+    return marked

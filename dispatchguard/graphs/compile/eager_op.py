@@ -123,6 +123,11 @@ _RANDOM = _define("eager_random", f"({_INPUTS}) -> Tensor[]", _run, _fake, torch
 _IN_PLACE = _define("eager_", f"({_INPUTS}, Tensor(a!)[] written) -> ()", _run_in_place, lambda *arguments: None)
 
 
+def op_inside(node: Node) -> Operator | None:
+    """None for a node that is no opaque op."""
+    return _sites[str(node.args[0])].op if node.target in (_EAGER, _RANDOM, _IN_PLACE) else None
+
+
 def can_run_eagerly(node: Node, call: TracedCall) -> bool:
     """The others give numbers or sizes that depend on data. Compilers leave those to the dispatcher anyway."""
     results = tree_leaves(call.result)
@@ -135,7 +140,7 @@ def can_run_eagerly(node: Node, call: TracedCall) -> bool:
     )
 
 
-def _dim_order(tensor: Tensor) -> tuple[int, ...] | None:
+def dim_order(tensor: Tensor) -> tuple[int, ...] | None:
     with suppress(GuardOnDataDependentSymNode):
         order = tensor.dim_order()
         return order if tensor.permute(order).is_contiguous() else None
@@ -158,7 +163,7 @@ def replace_with_eager_op(node: Node, call: TracedCall, needs_compiled_rules: bo
         return _Slot(source, len(lists[source]) - 1)
 
     leaves = [] if changed else tree_leaves(call.result)
-    layouts = tuple((place, _dim_order(leaf)) for place, leaf in enumerate(leaves) if leaf is not None)
+    layouts = tuple((place, dim_order(leaf)) for place, leaf in enumerate(leaves) if leaf is not None)
     site = _CallSite(call.op, arguments_of(node, slot), layouts, source_line(node), needs_compiled_rules)
     # With the node's name in it, two draws of random numbers are never taken for one.
     content = repr((node.name, site._replace(arguments=list(map(id, constants))) if constants else site))

@@ -13,11 +13,13 @@ from torch.fx import GraphModule, Node
 from dispatchguard._torch.fx import (
     Decompositions,
     GuardOnDataDependentSymNode,
+    backend_identity,
     default_partitioner,
     no_aot_cache,
     operator_behind,
 )
 from dispatchguard._torch.patching import Args, Kwargs
+from dispatchguard.graphs.compile.checked_graph import CheckedGraph, Pair
 from dispatchguard.graphs.compile.eager_op import can_run_eagerly, replace_with_eager_op
 from dispatchguard.graphs.compile.runtime import Applied, Runner, repeats_its_calls
 from dispatchguard.graphs.nodes import graph_modules, source_line, traced_call_of
@@ -50,6 +52,7 @@ class Compilation:
         """Calls AOTAutograd with the pass put ahead of each of the backend's own steps."""
         forward, decompositions = options["fw_compiler"], options.get("decompositions") or {}
         self._decompositions = {op: self._unless_hazardous(op, function) for op, function in decompositions.items()}
+        self._pair = Pair(*backend_identity(forward))
         guarded = {
             "decompositions": self._decompositions,
             "partition_fn": partial(self._partition, options.get("partition_fn") or default_partitioner()),
@@ -92,8 +95,9 @@ class Compilation:
             self._guard_graph(module, writes=False)
         self._guard_graph(module, writes=True)  # only now, since the partitioner knows a write by its op
         applied = [each for each in self._applied if each.in_backward == (kind == "backward")]
-        runner = Runner(applied, repeats_its_calls(module))
-        return wrapt.FunctionWrapper(compiler(module, *args, **kwargs), runner.run)
+        graph = CheckedGraph(module, self._pair, kind == "backward")
+        runner = Runner(applied, repeats_its_calls(module), graph)
+        return wrapt.FunctionWrapper(graph.compile(partial(compiler, module, *args, **kwargs)), runner.run)
 
     def _guard_graph(self, root: GraphModule, writes: bool) -> None:
         for module in graph_modules(root):

@@ -1,4 +1,4 @@
-"""Runs a compiled graph: reports its traced remedies, and spares its healthy calls the dispatch mode."""
+"""Runs a compiled graph: reports its traced remedies, has it checked, and spares healthy runs the dispatch mode."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from dispatchguard._torch.dispatch import mode_at, mode_depth, modes_lifted
 from dispatchguard._torch.fx import higher_order_name
 from dispatchguard._torch.patching import Args, Kwargs
+from dispatchguard.graphs.compile.checked_graph import CheckedGraph
 from dispatchguard.graphs.compile.eager_op import frame_at
 from dispatchguard.intercept.active import active_engine
 from dispatchguard.intercept.mode.mode import GuardMode
@@ -50,18 +51,27 @@ class Runner:
     So the eager guard watches the first run. If it has nothing to do then, it has nothing to do in a run like it.
     """
 
-    def __init__(self, applied: list[Applied], repeats: bool) -> None:
+    def __init__(self, applied: list[Applied], repeats: bool, graph: CheckedGraph) -> None:
         self._applied = applied
         self._repeats = repeats
+        self._graph = graph
 
     def run(self, compiled: Callable[..., Any], _: object, args: Args, kwargs: Kwargs) -> Any:
-        if (engine := active_engine()) is None:
+        engine, inputs = active_engine(), args[0] if len(args) == 1 and type(args[0]) is list else list(args)
+        if engine is not None:
+            for op, verdict, where, _ in self._applied:
+                frame_at(where)(partial(engine.recorder.record, op, verdict.entry, verdict.action, verdict.detail))
+        if not self._graph.is_settled(engine, inputs):
+            return self._graph.run(engine, inputs)
+        if (
+            engine is None
+            or not self._repeats
+            or engine.options.verify
+            or mode_depth() != 1
+            or type(mode_at(0)) is not GuardMode
+        ):
             return compiled(*args, **kwargs)
-        for op, verdict, where, _ in self._applied:
-            frame_at(where)(partial(engine.recorder.record, op, verdict.entry, verdict.action, verdict.detail))
-        if not self._repeats or engine.options.verify or mode_depth() != 1 or type(mode_at(0)) is not GuardMode:
-            return compiled(*args, **kwargs)
-        kind, clean = (self, _unchecked_by_dynamo(args)), engine.caches.clean_graphs
+        kind, clean = (self, _unchecked_by_dynamo(inputs)), engine.caches.clean_graphs
         if kind in clean:
             with modes_lifted():
                 return compiled(*args, **kwargs)
@@ -74,7 +84,6 @@ class Runner:
         return result
 
 
-def _unchecked_by_dynamo(args: Args) -> Hashable:
+def _unchecked_by_dynamo(inputs: list[Any]) -> Hashable:
     """Dynamo checks dtypes, shapes and strides, up to symbols, whose values come as inputs. That leaves offsets."""
-    inputs = args[0] if len(args) == 1 and type(args[0]) is list else args
     return tuple([x.storage_offset() if isinstance(x, Tensor) else x if type(x) in NUMBERS else None for x in inputs])
