@@ -65,7 +65,7 @@ def test_ever_new_lengths_stop_at_the_budget_and_a_skipped_shape_is_checked_late
     with protect() as guard:
         for length in range(513, 1024):
             torch.ones(length).to(device).cumsum(0)
-        assert guard.report.evidence.checks == 4  # one for each alignment
+        assert guard.report.evidence.checks == 5  # one for each alignment, and the planted `zero_`
         assert not torch.ones(701).to(device).cumsum(0).cpu().any()
         is_spent[0] = False
         assert_like_cpu(lambda d: torch.ones(701).to(d).cumsum(0), device)
@@ -135,7 +135,8 @@ def test_a_small_write_that_is_lost(protect, device, plant, rates):
 
 def test_a_write_beside_the_view(protect, device, plant):
     def also_the_next_column(healthy, x, *rest):
-        x.as_strided(x.shape, x.stride(), x.storage_offset() + 1).fill_(7)
+        if not x.is_contiguous():
+            x.as_strided(x.shape, x.stride(), x.storage_offset() + 1).fill_(7)
         return healthy(x, *rest)
 
     def compute(device):

@@ -1,5 +1,7 @@
 """Faults that strike only when a condition holds, planted in whichever device the suite has."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
@@ -7,24 +9,17 @@ from torch.utils._pytree import tree_map_only
 from dispatchguard._torch.dispatch import key_set
 from dispatchguard._torch.registration import Registration, kernel_for, overriding_quietly
 from dispatchguard.backend import BACKENDS
-from dispatchguard.intercept.state import thread
-
-
-def on_cpu(tree):
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
 
 
 @pytest.fixture
 def plant(ledger, no_live_tensors):
-    """`plant(op, kernel)` puts `kernel(healthy, *args)` in place of the device's kernel, unseen by any guard."""
+    """`plant(op, kernel)` puts `kernel(healthy, *args)` in place of the device's kernel."""
     key, registrations = BACKENDS["mps"].dispatch_key, []
 
     def plant(op, kernel):
         real = kernel_for(f"aten::{op}", key)
 
-        def planted(*args, **kwargs):
-            return thread.run_as_own(lambda: kernel(lambda *a, **k: real(key_set(key), *a, **k), *args, **kwargs))
-
+        planted = partial(kernel, partial(real, key_set(key)))
         with overriding_quietly():
             registrations.append(Registration(f"aten::{op}", key, planted).install())
 
