@@ -15,6 +15,7 @@ import torch
 from dispatchguard.intercept import overrides
 from dispatchguard.policy.decide import Verdict, decide, is_resident
 from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.shapes import span
 from dispatchguard.policy.policy import CPU_GENERATOR, DEVICE_ERROR, EMPTY, MISSING, Policy
 from dispatchguard.policy.rules.schema import DtypeGap, Entry, Refusal
 from dispatchguard.pytest_plugin.findings import Kind
@@ -33,7 +34,7 @@ _ABORTS, _WRONG = "aborts the process", "gives a wrong result"
 _IS_HIT: dict[str, Callable[[Call], Any]] = {
     "mps-abs-integers": lambda call: ((x := call["self"].cpu()).float().to(x.dtype) != x).any(),
     "mps-hypot-extremes": lambda call: any((tensor.cpu().float().abs() > 2e19).any() for tensor in call.operands),
-    "mps-conv-strided-weight": lambda call: 0 not in call["weight"].stride(),  # no report is of an expanded one
+    "mps-conv-strided-weight": lambda call: _differs_without_strides(call["weight"]),
     "mps-beta-zero": lambda call: not call["self"].cpu().isfinite().all(),
     "mps-beta-zero-complex": lambda call: not call["self"].cpu().isfinite().all(),
 }
@@ -151,6 +152,13 @@ def _for_dtype(call: Call, verdict: Verdict, plain: Outcome) -> Outcome | None:
     if is_download or (call.device is not None and call.device.type == "cpu"):
         return None
     return plain._replace(does=TypeError(TORCHS_REFUSAL), reason="Metal has no float64 or complex128.")
+
+
+def _differs_without_strides(weight: torch.Tensor) -> bool:
+    """No report is of a weight that overlaps itself, as an expanded one does."""
+    if 0 in weight.stride() or span(weight.shape, weight.stride()) < weight.numel():
+        return False
+    return not torch.equal(weight.as_strided([weight.numel()], [1]).cpu(), weight.cpu().flatten())
 
 
 def _is_inside_svd() -> bool:
