@@ -29,10 +29,12 @@ WIDE = (torch.float64, torch.complex128)
 
 _MISSING_OPS = "https://github.com/pytorch/pytorch/issues/141287"
 _EXPECTED_FAILURES = "https://github.com/pytorch/pytorch/blob/main/torch/testing/_internal/common_mps.py"
+_SURE = {*DATA["raises"], *DATA["aborts"], *DATA["wrong"]}
 _ABORTS, _WRONG = "aborts the process", "gives a wrong result"
 # The calls that a rule of the list `sometimes` is sure to get wrong, told by their values or strides.
 _IS_HIT: dict[str, Callable[[Call], Any]] = {
     "mps-abs-integers": lambda call: ((x := call["self"].cpu()).float().to(x.dtype) != x).any(),
+    "mps-unique-inverse-int64": lambda call: (call["self"].cpu().abs() > 2**24).any(),
     "mps-hypot-extremes": lambda call: any((tensor.cpu().float().abs() > 2e19).any() for tensor in call.operands),
     "mps-conv-strided-weight": lambda call: _differs_without_strides(call["weight"]),
     "mps-beta-zero": lambda call: not call["self"].cpu().isfinite().all(),
@@ -107,7 +109,8 @@ class PlainMac:
             return self._for_refusal(call, verdict, plain)
         if entry.id in DATA["harmless"] or self._mac.torch >= major_minor(DATA["only_before"].get(entry.id, "99")):
             return None
-        if entry.id in DATA["sometimes"] and not (entry.id in _IS_HIT and _IS_HIT[entry.id](call)):
+        is_sure = entry.id in _SURE or not any(each.shipped and entry in each.pack.rule for each in self._policy.packs)
+        if not is_sure and not (entry.id in _IS_HIT and _IS_HIT[entry.id](call)):
             return plain._replace(does="can go wrong", kind=Kind.RISK)
         if entry.id in DATA["raises"] or verdict.action == "oversize":
             return plain._replace(does=RuntimeError(entry.reason))

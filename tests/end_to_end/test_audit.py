@@ -167,6 +167,7 @@ def test_those_lines_fail_without_the_guard(tmp_path):
 
 def test_another_mac_and_values_that_show_a_fault(tmp_path):
     large = "def test_large(): lib.magnitude(torch.tensor([-2**24 - 1], device=DEVICE))\n"
+    large += "def test_small(): torch.unique(ones(2).long(), return_inverse=True)\n"
     large += "def test_symmetric(): torch.conv2d(ones(1, 1, 2, 2), ones(1, 1, 2, 2).mT)\n"
     large += "def test_lopsided(): torch.conv2d(ones(1, 1, 2, 2), ones(1, 1, 2, 2).triu().mT)\n"
     _, output = audit(make_project(tmp_path, ON_DEVICE + large), mac="torch=2.12,chip=M1")
@@ -174,7 +175,7 @@ def test_another_mac_and_values_that_show_a_fault(tmp_path):
     assert section(output, "Findings") == [
         *EXPECTED,
         ("lib/__init__.py:22", "mps-abs-integers"),
-        ("test_lib.py:30", "mps-conv-strided-weight"),
+        ("test_lib.py:31", "mps-conv-strided-weight"),
     ]
     _, output = audit(tmp_path, mac="torch=2.14")
     assert {"empty", "mps-abs-integers"}.isdisjoint(rule for _, rule in section(output, "Findings"))
