@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from dispatchguard import autoload
 
 if TYPE_CHECKING:
-    from dispatchguard.errors import GuardError, OversizeError, RuleError
+    from dispatchguard.diagnosis.compare import compare
+    from dispatchguard.errors import GuardError, OversizeError, RuleError, UnsupportedDtypeError
     from dispatchguard.graphs.export.audit import OperatorSupport, audit
     from dispatchguard.graphs.export.rewrite import rewrite
     from dispatchguard.guards import Guard, current, disable, enable, guard
@@ -20,7 +21,9 @@ __all__ = [
     "OversizeError",
     "Report",
     "RuleError",
+    "UnsupportedDtypeError",
     "audit",
+    "compare",
     "current",
     "disable",
     "enable",
@@ -30,7 +33,8 @@ __all__ = [
 
 # Loaded on first use, so that start-up and the pytest plugin do not import torch.
 _HOMES = {
-    "errors": ("GuardError", "OversizeError", "RuleError"),
+    "diagnosis.compare": ("compare",),
+    "errors": ("GuardError", "OversizeError", "RuleError", "UnsupportedDtypeError"),
     "graphs.export.audit": ("OperatorSupport", "audit"),
     "graphs.export.rewrite": ("rewrite",),
     "guards": ("Guard", "current", "disable", "enable", "guard"),

@@ -81,6 +81,8 @@ class Guard:
             policy, options = self._policy(target), self._options
             if policy.caveat:
                 _warn_once(policy.caveat)
+            if process.make_engine is not Engine:
+                options = options._replace(verify="all")
             caches, verifier = _caches_and_verifier(policy, options)
             if caches.has_seen_device:
                 self._recorder.note_device_use()
@@ -88,7 +90,7 @@ class Guard:
                 for report in self._recorder.reports:
                     report.add_checks(verifier.tally)
             overrides.install(key)
-            self._engine = Engine(caches, self._recorder, table_for(key).track, options, verifier)
+            self._engine = process.make_engine(caches, self._recorder, table_for(key).track, options, verifier)
         return self._engine
 
     @never_compiled
@@ -169,6 +171,8 @@ class _Process:
 
     def __init__(self) -> None:
         self.guard: Guard | None = None
+        # `diagnose` puts its own here, so that it sees every call even in a program that makes guards itself.
+        self.make_engine: Callable[..., Engine] = Engine
         self._is_active = False
         self._lock = fork_safe_lock()
         backend.on_change(lambda: self.set(self.guard))

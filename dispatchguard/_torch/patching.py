@@ -35,6 +35,8 @@ PATCHES = {
     # While a guard is active, once torch.compile has been imported:
     "torch._dynamo.guards:CheckFunctionManager.__init__": "Compiled code must be reused under the same rules only.",
     "torch._dynamo.backends.common:aot_module_simplified": "Each graph is guarded before it is compiled.",
+    # Under `dispatchguard diagnose`:
+    "torch.fx.traceback:format_stack": "Each autograd node keeps its result, which must name the module.",
     # From the first guard on, since a backward pass can outlast its block:
     "torch.mps:_initialized": "Without it, torch.utils.checkpoint does not restore the device's random state.",
     "torch.mps:device": "torch.utils.checkpoint enters it around that state.",

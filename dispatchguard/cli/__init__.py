@@ -15,7 +15,7 @@ from importlib import import_module
 from dispatchguard._util import printable
 from dispatchguard.errors import GuardError
 
-COMMANDS = ("run", "report", "rules", "explain", "doctor", "cache", "audit", "probe")
+COMMANDS = ("run", "diagnose", "report", "rules", "explain", "doctor", "cache", "audit", "probe")
 USAGE_ERROR = 2
 
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(command=command.main)
         command.configure(subparser)
     arguments = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and arguments.command.__module__ != "dispatchguard.cli.run":
+    if isinstance(sys.stdout, io.TextIOWrapper) and "script" not in arguments:  # a user's program keeps its own
         sys.stdout.reconfigure(errors="backslashreplace")  # a rule's text may not fit the terminal's encoding
     try:
         outcome = arguments.command(arguments)

@@ -10,10 +10,10 @@ import runpy
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import dispatchguard
 from dispatchguard import settings
+from dispatchguard._util import user_path
 from dispatchguard.cli.options import (
     add_device_option,
     add_rule_options,
@@ -25,14 +25,25 @@ from dispatchguard.errors import GuardError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verify", action=argparse.BooleanOptionalAction, help="check the device's answers, or do not")
+    parser.add_argument(
+        "--verify-all", dest="verify", action="store_const", const="all", help="compare every call with the CPU"
+    )
+    add_program_options(parser)
+
+
+def add_program_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `diagnose` has too."""
     parser.usage = "%(prog)s [options] (script.py | -m module) [arguments ...]"
     parser.add_argument("--simulate", action="store_true", help="use the simulator if there is no mps device")
     parser.add_argument("--strict", action="store_true", default=None, help="raise where the CPU would be used")
-    parser.add_argument("--verify", action=argparse.BooleanOptionalAction, help="check the device's answers, or do not")
     parser.add_argument(
         "--allow", action="append", metavar="NAME", help="an op or rule id to spare from --strict; repeatable"
     )
     parser.add_argument("--float64", metavar="|".join(settings.FLOAT64_CHOICES), help="what float64 is on the device")
+    parser.add_argument(
+        "--mixed", metavar="|".join(settings.MIXED_CHOICES), help="what becomes of a CPU operand beside the device's"
+    )
     add_rule_options(parser)
     add_device_option(parser)
     add_target_options(parser, "the Mac that --simulate stands in for")
@@ -41,6 +52,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> Callable[[], int]:
+    program = program_from(arguments)
+    guard = start_guard(arguments)
+    if guard.engine() is None:
+        print(f"dispatchguard: there is no {arguments.device} device to guard; try --simulate", file=sys.stderr)
+    # At exit, when the program's other threads have ended too.
+    atexit.register(_print_report, guard, os.getpid())
+    return program
+
+
+def program_from(arguments: argparse.Namespace) -> Callable[[], int]:
+    """What runs the user's script or module, once that is known to exist."""
     is_module = arguments.module is not None
     # After `-m module`, argparse hands `--` and what follows it to the positional argument.
     command = (arguments.module or []) + arguments.script
@@ -48,12 +70,18 @@ def main(arguments: argparse.Namespace) -> Callable[[], int]:
         del command[0]
     if not command:
         raise GuardError("name a script, or a module after -m")
-    if not is_module and not os.path.exists(command[0]):
+    path = user_path("." if is_module else command[0], "the program")
+    if not os.path.exists(path):
         raise GuardError(f"there is no file {command[0]}")
-    sys.path.insert(0, os.getcwd() if is_module else str(Path(command[0]).resolve().parent))
+    if not is_module and command[0].startswith("~"):
+        command[0] = str(path)
+    sys.path.insert(0, str(path if is_module else path.resolve().parent))
     if is_module and importlib.util.find_spec(command[0].partition(".")[0]) is None:
         raise GuardError(f"there is no module {command[0]}")
+    return partial(_run, command, is_module)
 
+
+def start_guard(arguments: argparse.Namespace) -> dispatchguard.Guard:
     from dispatchguard.policy.target import backend_named
 
     if arguments.simulate:
@@ -63,13 +91,9 @@ def main(arguments: argparse.Namespace) -> Callable[[], int]:
     given = {name: value for name in settings.Settings._fields if (value := getattr(arguments, name, None)) is not None}
     options = settings.resolve(**given)
     guard = dispatchguard.enable(arguments.device, *options)
-    if guard.engine() is None:
-        print(f"dispatchguard: there is no {arguments.device} device to guard; try --simulate", file=sys.stderr)
-    elif backend_named(arguments.device).name == "mps":
+    if guard.engine() is not None and backend_named(arguments.device).name == "mps":
         settings.export(options)
-    # At exit, when the program's other threads have ended too.
-    atexit.register(_print_report, guard, os.getpid())
-    return partial(_run, command, is_module)
+    return guard
 
 
 def _simulate(arguments: argparse.Namespace) -> None:

@@ -59,7 +59,7 @@ def _is_widened(call: Call) -> bool:
     return call.get("input_dtype") in _HALVES or any(tensor.dtype in _HALVES for tensor in call.operands)
 
 
-def _cpu_outputs(call: Call, seed: int = 0, earlier: dict[int, tuple[Tensor, bool]] | None = None) -> list[Any]:
+def cpu_outputs(call: Call, seed: int = 0, earlier: dict[int, tuple[Tensor, bool]] | None = None) -> list[Any]:
     """Fills `earlier`, by the id of each tensor written, with what it held and whether the op reads that."""
 
     def scratch_for(argument: Any, tensor: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class Comparison:
         overwritten = [t for each, t in call.tensors if knows_earlier and is_overwritten(call, each) and not t.is_cpu]
         self._before = transfer.to_host(call, {id(t): transfer.download(t) for t in overwritten if t.numel()})
         self._earlier: dict[int, tuple[Tensor, bool]] = {}
-        self._expected = _cpu_outputs(self._before, earlier=self._earlier)
+        self._expected = cpu_outputs(self._before, earlier=self._earlier)
         self._earlier = {key: each for key, each in self._earlier.items() if knows_earlier or each[1]}
         self._is_undefined = False
 
@@ -187,7 +187,7 @@ class Comparison:
 
     def draws(self, seed: int) -> Tensor:
         """The first output of a random op on the CPU."""
-        return _cpu_outputs(self._before, seed)[0]
+        return cpu_outputs(self._before, seed)[0]
 
     def difference(self, device_outputs: list[Any], only_gross_numbers: bool = False) -> str | None:
         """`only_gross_numbers`: count only a NaN or an infinity where the CPU is finite, or another integer."""
@@ -203,7 +203,7 @@ class Comparison:
             return None
         if (flushed := _without_subnormals(self._before)) is not None:  # Apple's GPUs read those as zero
             self._before, self._earlier = flushed, {}
-            self._expected = _cpu_outputs(flushed, earlier=self._earlier)
+            self._expected = cpu_outputs(flushed, earlier=self._earlier)
             del self._compared
             return self._difference(outputs, only_gross_numbers) and problem
         return problem
@@ -243,7 +243,7 @@ class Comparison:
             return None
 
         def rerun(call: Call, seed: int = 0) -> Tensor:
-            return self._canonical_outputs(call, _cpu_outputs(call, seed))[at]
+            return self._canonical_outputs(call, cpu_outputs(call, seed))[at]
 
         call = self._before
         if not only_gross_numbers:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from dispatchguard._torch.operators import Operator
 from dispatchguard.intercept.checker import NOT_RUN, Kernel
 from dispatchguard.intercept.state import raise_if_from_user, thread
 from dispatchguard.policy.decide import is_plain_copy
@@ -93,7 +94,11 @@ def is_mere_copy(rules: OpRules, call: Call) -> bool:
         return True
     if rules.role is Role.TRANSFER:
         return bool(call.get("non_blocking")) or is_plain_copy(call)
-    return bool(_UNINITIALISED.search(rules.op.packet))
+    return computes_nothing(rules.op)
+
+
+def computes_nothing(op: Operator) -> bool:
+    return bool(_UNINITIALISED.search(op.packet))
 
 
 def obstacle_to(rules: OpRules, call: Call) -> str | None:

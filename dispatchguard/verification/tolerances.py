@@ -35,6 +35,10 @@ def epsilon_of(dtypes: Iterable[torch.dtype]) -> float:
     return max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0)
 
 
+def tolerance_at(epsilon: float) -> float:
+    return _TOLERANCES.get(round(-math.log2(epsilon)), _COARSEST)
+
+
 def as_double(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
@@ -89,7 +93,7 @@ def far_elements(
     if not is_inexact(actual.dtype):
         return actual != expected
     own_epsilon, flushed = epsilon_of([actual.dtype]), torch.finfo(actual.dtype).tiny
-    tolerance = _TOLERANCES.get(round(-math.log2(max(epsilon, own_epsilon))), _COARSEST)
+    tolerance = tolerance_at(max(epsilon, own_epsilon))
     if not is_strict:
         tolerance = min(max(4 * tolerance, _LEAST_GROSS), _COARSEST)
     actual, expected = widened(actual), widened(expected)
@@ -136,18 +140,18 @@ def distribution_difference(actual: Tensor, expected: Tensor) -> str | None:
 _PRODUCTS = ("mm", "mv", "dot", "linear", "attention", "lstm", "dist")
 # The CPU repeats the forward pass of these, so no nudge shows what the rounding of the saved result does to a row.
 _RECOMPUTED = re.compile(r"(attention|lstm_mps)_backward")
-_TF32 = 2.0**-10
+TF32 = 2.0**-10
 _TRIALS = 8
 
 
-def _working_epsilon(call: Call, result: torch.dtype) -> float:
+def working_epsilon(call: Call, result: torch.dtype) -> float:
     epsilon = epsilon_of([result, *(tensor.dtype for tensor in call.operands)])
     if epsilon != epsilon_of([torch.float32]):
         return epsilon
     # Convolutions use TF32, Winograd's method or FFTs unasked; products lose bits only if the user lets them.
     settings = (torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision)  # type: ignore[attr-defined]
     is_coarse_product = not {"tf32", "bf16"}.isdisjoint(settings) and any(word in call.op.packet for word in _PRODUCTS)
-    return _TF32 if is_coarse_product or "conv" in call.op.packet else epsilon
+    return TF32 if is_coarse_product or "conv" in call.op.packet else epsilon
 
 
 def at_least(dtype: torch.dtype, call: Call, nudge: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Call:
@@ -182,7 +186,7 @@ def beyond_rounding(
     before: Tensor | None = None,
 ) -> Tensor:
     """A mask of the wrong elements. `run` gives the CPU's counterpart of `actual` for a call."""
-    epsilon = _working_epsilon(call, actual.dtype)
+    epsilon = working_epsilon(call, actual.dtype)
     far = far_elements(actual, expected, epsilon, 0.0, is_strict, before)
     if not is_inexact(actual.dtype) or not far.any():
         return far

@@ -1,0 +1,1 @@
+"""`dispatchguard diagnose` and `dispatchguard.compare`: where a wrong result began, and whose fault it is."""

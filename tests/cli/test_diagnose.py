@@ -1,0 +1,52 @@
+"""`dispatchguard diagnose`, as a command."""
+
+import sys
+
+import pytest
+from standin.running import child_on_standin
+from support import run, run_command
+
+ENDINGS = {"pass": 0, "raise ValueError('mine')": 1, "sys.exit(7)": 7, "signal.raise_signal(signal.SIGINT)": -2}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_the_answer_comes_last_however_the_program_ends(tmp_path, ending):
+    code = f"import signal, sys, torch\nprint(torch.tensor(float(sys.argv[1]), device='mps').log().item())\n{ending}\n"
+    (tmp_path / "app.py").write_text(code)
+    how = ["-m", "app"] if ending == "pass" else ["app.py"]
+    child = run_command("diagnose", "--simulate", *how, "-1", cwd=tmp_path)
+    assert (child.returncode, child.stdout) == (ENDINGS[ending], "nan\n")
+    _, answer = child.stderr.split("dispatchguard: It is the program's own arithmetic.")
+    assert "line:    app.py:2 " in answer and "Traceback" not in answer
+
+
+LATE_FAULT = """
+import standin_mps, torch
+x = torch.linspace(-2, 2, 64)
+for step in range(1, 7):
+    if step == 5:
+        standin_mps.break_op("gelu", torch.float32, "tail")
+    y = torch.nn.functional.gelu(x.to("mps")).cpu()
+print(torch.allclose(y, torch.nn.functional.gelu(x)))
+"""
+
+
+def test_later_runs_know_the_fault(tmp_path):
+    (app := tmp_path / "app.py").write_text(LATE_FAULT)
+    assert child_on_standin(app, DISPATCHGUARD="1").stdout == "False\n"
+    child = child_on_standin("-m", "dispatchguard", "diagnose", app, cwd=tmp_path)
+    assert child.stdout == "True\n"
+    assert "number 5 at this place" in child.stderr and "later runs with DISPATCHGUARD=1 will know" in child.stderr
+    assert child_on_standin(app, DISPATCHGUARD="1").stdout == "True\n"
+
+
+def test_a_program_that_leaves_the_device_alone_is_not_called_healthy(tmp_path):
+    (app := tmp_path / "app.py").write_text("import torch; torch.ones(2).log()")
+    assert "No op ran on the device" in run_command("diagnose", "--simulate", app).stderr
+
+
+def test_run_takes_verify_all_and_mixed(tmp_path):
+    code = "from dispatchguard import settings; print(settings.resolve().verify, settings.resolve().mixed)"
+    (app := tmp_path / "app.py").write_text(code)
+    child = run(sys.executable, "-m", "dispatchguard", "run", "--simulate", "--verify-all", "--mixed", "move", app)
+    assert child.stdout == "all move\n"

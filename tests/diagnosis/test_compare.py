@@ -1,0 +1,159 @@
+"""`dispatchguard.compare`."""
+
+import copy
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from support import sample
+from torch import nn
+
+import dispatchguard
+from dispatchguard import GuardError, compare
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+class Skewed(nn.Module):
+    """Off by a factor on the device."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return x * (1 if x.is_cpu else self.factor)
+
+
+class SkewedAroundChild(Skewed):
+    def __init__(self):
+        super().__init__(2)
+        self.child = nn.Tanh()
+
+    def forward(self, x):
+        return self.child(super().forward(x))
+
+
+class SkewedBackward(nn.Module):
+    def forward(self, x):
+        return x + (x - x.detach()) * (not x.is_cpu)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+def around(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.GELU(), *middle, nn.LayerNorm(8)), nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_healthy_model_agrees_and_is_left_as_it_was(gradients):
+    model, x = around(nn.BatchNorm1d(8), nn.Dropout(0.5), nn.ReLU(inplace=True)), sample(6, 8)
+    state, streams = copy.deepcopy(model.state_dict()), (torch.get_rng_state(), torch.mps.get_rng_state())
+    found = compare(model, (x,), gradients=gradients)
+    assert found.first is None
+    assert [row.path for row in found][-3:] == ["1", "2", ""]
+    assert (found["0"].gradient is not None) == gradients
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    torch.testing.assert_close((torch.get_rng_state(), torch.mps.get_rng_state()), streams)
+    assert model.training and model[1][2].p == 0.5
+    assert all(each.grad is None for each in model.parameters())
+    assert not any("forward" in vars(each) for each in model.modules())
+
+
+def test_a_model_on_the_device_stays_there(device):
+    model = around(Skewed(2), nn.Tanh()).to(device)
+    assert compare(model, sample(6, 8, device=device)).first == "1.1"
+    assert {each.device.type for each in model.parameters()} == {device}
+
+
+def test_a_wrong_kernel_is_found_in_the_innermost_module(breaks):
+    breaks("gelu")
+    found = compare(around(), (sample(6, 8),))
+    assert (found.first, found["0"].is_beyond_rounding, found["1.0"].output) == ("1.0", False, 1.0)
+    with dispatchguard.guard():
+        assert compare(around(), (sample(6, 8),)).first is None
+
+
+def test_a_parents_own_code_is_not_blamed_on_its_child():
+    assert compare(around(SkewedAroundChild()), (sample(6, 8),)).first == "1.1"
+
+
+def test_errors_that_add_up():
+    model = nn.Sequential(*(Skewed(1 + 2e-5) for _ in range(60)))
+    assert compare(model[:1], sample(6, 8)).first is None
+    assert 5 < int(compare(model, sample(6, 8)).first) < 59
+
+
+def test_a_wrong_gradient_is_found_on_request():
+    model = around(SkewedBackward())
+    assert compare(model, sample(6, 8)).first is None
+    found = compare(model, sample(6, 8), gradients=True)
+    assert (found.first, found.is_in_backward) == ("1.1", True)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_random_numbers_are_no_difference_and_hide_none(gradients):
+    assert compare(around(Noise()), sample(6, 8), gradients=gradients).first is None
+    assert compare(around(Noise(), Skewed(-1)), sample(6, 8), gradients=gradients).first == "1.2"
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_the_encoder_that_zeroes_padding_on_the_cpu_alone():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+
+        def forward(self, x, padding):
+            return self.encoder(x, src_key_padding_mask=padding).mean(1)
+
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    with dispatchguard.guard():
+        found = compare(Model().eval(), (sample(2, 5, 8),), {"padding": padding})
+    assert found.first == "encoder"
+    assert not found["encoder.layers.1"].is_beyond_rounding
+
+
+def test_tied_weights_plain_tensors_and_inference_mode():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head, self.lstm = nn.Embedding(9, 4), nn.Linear(4, 9), nn.LSTM(4, 4)
+            self.head.weight, self.scale = self.words.weight, self.words.weight.sum() * torch.ones(4)
+
+        def forward(self, batch):
+            assert self.head.weight is self.words.weight
+            return {"scores": self.head(self.lstm(self.words(batch["words"]) * self.scale)[0])}
+
+    model = Model()
+    with dispatchguard.guard(), torch.inference_mode():
+        assert compare(model, ({"words": torch.tensor([[1, 2], [3, 4]])},), gradients=True).first is None
+
+
+def test_the_table_and_the_plot_keep_names_as_text():
+    model = nn.Sequential()
+    model.add_module("<b>&", Skewed(torch.nan))
+    found = compare(model, sample(2))
+    assert "first part in <b>& (Skewed)" in str(found)
+    page = found._repr_html_()
+    plot = ElementTree.fromstring(page[: page.index("</svg>") + 6])
+    assert [title.text for title in plot.findall(".//{*}title")] == ["<b>&: inf", "(model): inf"]
+    assert "<b>" not in page
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (torch.sin, {}, "takes a torch.nn.Module"),
+        (nn.LazyLinear(2), {}, "lazy"),
+        (nn.Tanh(), {"gradients": True}, "no gradients"),
+        (nn.Tanh(), {"device": "abacus"}, "abacus"),
+    ],
+)
+def test_bad_input_gets_one_clear_error(model, options, message):
+    with pytest.raises(GuardError, match=message):
+        compare(model, sample(2), **options)
