@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.remedies.cpu.fallback import cpu_kernel, transfer_for
+from dispatchguard.remedies.cpu.fallback import cpu_kernel
 from dispatchguard.remedies.cpu.transfer import HostTransfer
 from dispatchguard.remedies.raw_bytes import unexpanded
 from dispatchguard.verification.comparison import cpu_outputs
@@ -78,11 +78,11 @@ def can_be_odd(value: Any) -> bool:
     return is_inexact(value.dtype) and value.numel() > 0
 
 
-def cause_of(call: Call, position: int, made: Oddity, dtype: torch.dtype) -> Cause:
+def cause_of(call: Call, transfer: HostTransfer, position: int, made: Oddity, dtype: torch.dtype) -> Cause:
     """`call` has the operands as they were, and its output at `position`, of this dtype, has what was `made`."""
     dtypes = (tensor.dtype for tensor in call.operands if is_inexact(tensor.dtype) and tensor.dim())
     narrowest = min([dtype, *dtypes], key=lambda each: torch.finfo(each).max)
-    host = own(call, lambda: transfer_for(call).to_host(call)) if cpu_kernel(call.op) else None
+    host = own(call, partial(transfer.to_host, call)) if cpu_kernel(call.op) else None
     if host is None:
         return Cause(Kind.UNEXPLAINED, narrowest)
 

@@ -152,7 +152,8 @@ class Spread:
     def _made(
         self, call: Call, before: Call, position: int, output: Any, found: Oddity, source: Origin | None, place: Place
     ) -> Origin:
-        cause = cause_of(before, position, found, output.dtype if isinstance(output, Tensor) else torch.float64)
+        dtype = output.dtype if isinstance(output, Tensor) else torch.float64
+        cause = cause_of(before, transfer_for(call), position, found, dtype)
         if cause.kind is Kind.ARITHMETIC and self._is_unpadded(call):
             cause = Cause(Kind.UNDERFLOW, torch.float16, torch.float32)
         origin = Origin(next(self._order), place, found, cause, is_in_backward(), source)

@@ -21,7 +21,7 @@ def test_the_answer_comes_last_however_the_program_ends(tmp_path, ending):
 
 
 LATE_FAULT = """
-import standin_mps, torch
+import torch, standin_mps
 x = torch.linspace(-2, 2, 64)
 for step in range(1, 7):
     if step == 5:

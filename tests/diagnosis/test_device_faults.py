@@ -5,6 +5,7 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
+from diagnosing import diagnose as diagnose
 from support import sample
 
 from dispatchguard.diagnosis import shrinking
@@ -44,7 +45,7 @@ def test_the_program_fails_where_the_fault_is_and_passes_elsewhere(diagnose, bre
     op, how, program = FAULTS[name]
     breaks(op, how=how)
     answer = diagnose(program)
-    assert answer.startswith("dispatchguard: The device is wrong.") and f"op:      aten.{op}" in answer
+    assert answer.startswith("dispatchguard: The device is wrong.") and op in answer.splitlines()[2]
     (written,) = tmp_path.glob("*/reproduce.py")
     assert str(written) in answer and "holds values of your tensors" in answer
     assert "dispatchguard" not in written.read_text()

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from diagnosing import diagnose as diagnose
 from support import sample
 from torch import nn
 from torch.utils.checkpoint import checkpoint

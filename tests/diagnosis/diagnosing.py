@@ -1,3 +1,5 @@
+"""The fixture that the tests of `diagnose` share."""
+
 import pytest
 
 import dispatchguard
