@@ -67,8 +67,10 @@ def is_program_code(frame: FrameType) -> bool:
 
 def _frame_waiting_for_backward() -> FrameType | None:
     """The autograd thread has no Python caller, but the thread that called backward() is waiting for it."""
-    frames = sys._current_frames().values() if is_in_backward() else ()
-    waiting = [frame for frame in frames if frame.f_code.co_filename == _BACKWARD_CALLER]
+    if not is_in_backward():
+        return None
+    # No variable may hold this very frame, or the op's operands would live until the next collection.
+    waiting = [frame for frame in sys._current_frames().values() if frame.f_code.co_filename == _BACKWARD_CALLER]
     return waiting[0] if len(waiting) == 1 else None
 
 

@@ -147,7 +147,9 @@ class Case:
         # Stored at once, in case the process ends while a remedy is tried.
         memory.condemn(keys, fault, suspicion.problem)
         if confirmed is not None and runs == 1:  # a fault that comes by chance would let any remedy pass
-            if not fault.shows_on and all(isinstance(examination.on_own_values(), Suspicion) for _ in range(2)):
+            # If this very shape has been right, the fault depends on earlier calls, and a later run must not lift it.
+            can_retry = not fault.shows_on and not (self.checks_all and memory.is_settled(keys.shape))
+            if can_retry and all(isinstance(examination.on_own_values(), Suspicion) for _ in range(2)):
                 fault = replace(fault, shows_on="own values")
             memory.condemn(keys, fault := with_remedy(fault, confirmed, examination, self.remedy), suspicion.problem)
         return Outcome(verdict=verdict_for(fault, suspicion.problem))
