@@ -13,10 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dispatchguard._torch.operators import wrapped_number
 
-pytestmark = [
-    pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"),
-    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"),
-]
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+pytestmark = pytest.mark.filterwarnings("ignore:.*trace", "ignore::DeprecationWarning")
 
 
 class Convolutions(nn.Module):
@@ -60,6 +59,8 @@ def model_on(kind, device):
 
 
 def skip_unless_traceable(kind, device):
+    if not HAS_TORCHSCRIPT:
+        pytest.skip("this torch has no TorchScript")
     one = torch.ones(1, 1, 1, device=device)
     try:
         kind is Convolutions and torch._convolution(one, one, None, [1], [0], [1], False, [0], 1, *[False] * 4)
@@ -99,7 +100,8 @@ CASES = [(name, kind) for name in CAPTURES for kind in (Convolutions, Cells, Num
 @pytest.mark.parametrize(("name", "kind"), CASES)
 @pytest.mark.parametrize("place", ["cpu", "mps"])
 def test_the_graph_is_the_unguarded_one(protect, name, kind, place):
-    skip_unless_traceable(kind, place)
+    if name in ("trace", "onnx", "script"):
+        skip_unless_traceable(kind, place)
     x = sample(1, 2, 4, 4, device=place)
     expected = plain(CAPTURES[name](model_on(kind, place), x))
     with protect():
@@ -128,6 +130,7 @@ def test_a_number_that_was_first_met_in_inference_mode_serves_outside_it():
     assert (torch.ones(2, dtype=torch.int16) * number).dtype == torch.int16
 
 
+@needs_torchscript
 def test_a_rule_on_convolution_holds_while_it_is_traced(protect, device, rule_file):
     first, second = sample(2, 1, 2, 4, 4)
     model = model_on(Convolutions, device)
@@ -137,6 +140,7 @@ def test_a_rule_on_convolution_holds_while_it_is_traced(protect, device, rule_fi
     torch.testing.assert_close(module.cpu()(second), model_on(Convolutions, "cpu")(second))
 
 
+@needs_torchscript
 def test_without_the_guard_any_mode_loses_the_convolution(no_live_tensors):
     class Idle(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
