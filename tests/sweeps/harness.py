@@ -30,7 +30,7 @@ INTERCEPTORS = ("mode", "hooks")  # guard() and enable()
 _THRESHOLD_HOMES = ("dispatchguard.remedies", "dispatchguard.verification")
 _LEAST_THRESHOLD, _SMALL = 1 << 14, 32
 _SMALL_BY_NAME = {"CHUNK_BYTES": 256, "TARGET_ELEMENTS": 16, "MAX_ELEMENTS": 256}
-_NOT_THRESHOLDS = {"_MAX_DRAWS", "_EXACT_IN_FLOAT32", "_MAX_BYTES", "_MAX_SIGNATURES"}
+_NOT_THRESHOLDS = {"_MAX_BYTES", "MAX_BYTES", "_MAX_KEYS", "_MAX_PASSES", "MAX_OFFSET"}
 
 
 def listed(text: str) -> tuple[str, ...]:

@@ -68,8 +68,10 @@ def compare(case: Case, actual: Outcome, expected: Outcome) -> tuple[str | None,
 
 
 def _first_difference(pairs: dict[str, tuple[Tensor, Tensor]], epsilon: float) -> str | None:
-    found = ((label, tolerances.value_difference(*pair, epsilon)) for label, pair in pairs.items())
-    return next((f"{label}: {problem}" for label, problem in found if problem), None)
+    for label, pair in pairs.items():
+        if problem := tolerances.describe(tolerances.far_elements(*pair, epsilon), *pair):
+            return f"{label}: {problem}"
+    return None
 
 
 def _second_opinion(case: Case, got: list[Any], wanted: list[Any], epsilon: float) -> tuple[str | None, str] | None:

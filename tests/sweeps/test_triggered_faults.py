@@ -9,6 +9,7 @@ import random
 import sys
 import tempfile
 from collections import Counter
+from contextlib import nullcontext
 
 import harness
 import pytest
@@ -37,30 +38,37 @@ def _plans(op, kinds, seed, draws):
     return [(kind, plan) for kind, plan in found if plan]
 
 
-def _guarded(op, kind, plan, interceptor):
+def _problem(op, kind, plan, interceptor):
+    """What is still wrong under a new guard with a new cache."""
     import trigger_plans
 
     trigger_plans.plant(op, plan)
     with tempfile.TemporaryDirectory() as os.environ["DISPATCHGUARD_CACHE"]:
-        dispatchguard.enable() if interceptor == "hooks" else dispatchguard.guard().__enter__()  # for good
-        return " and ".join(trigger_plans.wrong_calls(op, kind, plan))
+        if interceptor == "hooks":
+            dispatchguard.enable()  # it replaces the last, which is quicker than taking the hooks out between them
+        try:
+            with dispatchguard.guard() if interceptor == "mode" else nullcontext():
+                return " and ".join(trigger_plans.wrong_calls(op, kind, plan))
+        except Exception as error:
+            return repr(error)[:200]
+        finally:
+            trigger_plans.plant(op, plan._replace(fault=""))
+
+
+def _trials(op, kinds, given):
+    plans = _plans(op, kinds, given.seed, given.draws)
+    ways = sorted(given.interceptors, reverse=True)  # the mode first, while no hooks are in
+    return [(kind, way, str(plan), _problem(op, kind, plan, way)) for way in ways for kind, plan in plans]
 
 
 def sweep(given):
-    """Rows of kind, interceptor, op, plan and what was still wrong. Each trial has a new process and a new cache."""
+    """Rows of op, kind, interceptor, plan and what was still wrong. Each op has a process of its own."""
     from trigger_ops import DRAWS, OPS
 
     for op in OPS + DRAWS:
-        if given.kernels and op.kernel not in given.kernels:
-            continue
-        kinds = [kind for kind in given.kinds if (kind == "draw") == (op in DRAWS)]
-        for kind, plan in harness.in_child(_plans, op, kinds, given.seed, given.draws):
-            for interceptor in given.interceptors:
-                try:
-                    problem = harness.in_child(_guarded, op, kind, plan, interceptor)
-                except harness.ChildError as error:
-                    problem = str(error).strip().splitlines()[-1]
-                yield kind, interceptor, op, plan, problem
+        if op.kernel in given.kernels or not given.kernels:
+            kinds = [kind for kind in given.kinds if (kind == "draw") == (op in DRAWS)]
+            yield from ((op, *row) for row in harness.in_child(_trials, op, kinds, given, seconds=600))
 
 
 def main():
@@ -79,7 +87,7 @@ def main():
     if unknown := {*given.kinds} - {*KINDS} or {*given.interceptors} - {*harness.INTERCEPTORS}:
         parser.error(f"unknown: {', '.join(unknown)}")
     planted, mended = Counter(), Counter()
-    for kind, interceptor, op, plan, problem in sweep(given):
+    for op, kind, interceptor, plan, problem in sweep(given):
         planted[kind, interceptor] += 1
         mended[kind, interceptor] += not problem
         if problem:
