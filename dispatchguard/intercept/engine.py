@@ -20,16 +20,22 @@ from dispatchguard.intercept import refusals
 from dispatchguard.intercept.checker import NOT_RUN, Checker, Need
 from dispatchguard.intercept.messages import STOPS, error_for
 from dispatchguard.intercept.op_cache import Clearance, OpCaches, key_of
+from dispatchguard.intercept.options import (
+    RESULT_CONVERSIONS,
+    for_new_float64,
+    forbids_cpu,
+    may_set_lowered_tensor,
+    verdict_for_set,
+)
 from dispatchguard.intercept.state import CHECK, FALLBACK, REMEDY, thread
 from dispatchguard.policy.decide import Verdict, decide, involves_device, is_resident
 from dispatchguard.policy.fast_path import holds_for_signature
 from dispatchguard.policy.ops.call import Call, tensors_in
-from dispatchguard.policy.ops.names import keys_of, op_key, plain
 from dispatchguard.policy.ops.roles import Role
 from dispatchguard.policy.ops.signatures import SHAPE
 from dispatchguard.policy.policy import MISMATCH, Policy
 from dispatchguard.policy.rules.schema import DtypeGap
-from dispatchguard.remedies import float64, mixed
+from dispatchguard.remedies import mixed
 from dispatchguard.remedies.actions import RunGuarded, run_remedy
 from dispatchguard.remedies.cpu.fallback import raise_if_cpu_refuses, transfer_for
 from dispatchguard.remedies.foreach import member_calls
@@ -38,7 +44,6 @@ from dispatchguard.report.recorder import Recorder
 from dispatchguard.settings import Settings
 
 _CHECKS = (Need.SHAPE, Need.CLASS)
-_RESULT_CONVERSIONS = {"float32": float64.lowered, "error": float64.refused}
 
 
 class Interceptor(Protocol):
@@ -49,8 +54,6 @@ class Interceptor(Protocol):
 
     def run_cleared(self, call: Call, engine: Engine, clearance: Clearance | None) -> Any:
         """Runs a call that needs nothing now, and puts those that the clearance covers on the fast path."""
-
-    def note_new_signature(self) -> None: ...
 
     def run_decomposed(self, call: Call) -> Any:
         """Runs the op's composite kernel, with the ops inside it guarded."""
@@ -103,12 +106,8 @@ class Engine:
             verdict = decide(self.policy, cache.rules, call, skip) if skip else cache.decide(call)
             if verdict := verdict or refusals.cached_refusal(cache, call):
                 return verdict
-            if (
-                self.options.float64 == "float32"
-                and call.op.packet == "aten.set_"
-                and float64.is_set_to_wide_bytes(call)
-            ):
-                return Verdict(self.policy.gaps[torch.float64], "float32")
+            if verdict := verdict_for_set(self.options, self.policy, call):
+                return verdict
             found = self.checker.finding(call) if self.checker else None
             return found._replace(action="cpu") if found and found.entry.id in skip else found
 
@@ -124,8 +123,8 @@ class Engine:
             if not involves_device(self.policy, call):
                 # A key tells the CPU from the device, but not a meta tensor.
                 return Clearance(is_exact=False) if all(tensor.is_cpu for _, tensor in call.tensors) else None
-            if self.options.float64 == "float32" and call.op.packet == "aten.set_":
-                return None  # metadata does not show that its tensor was lowered
+            if may_set_lowered_tensor(self.options, call):
+                return None
             cache = self.caches[call.op]
             if mixed.verdict_for(self.policy, cache.rules.role, call):
                 return None  # the device is about to raise, and a guard that would mend that may share this cache
@@ -147,8 +146,6 @@ class Engine:
         # A fault that a check has found is tried again now and then.
         need = self._need(call, interceptor) if verdict is None or verdict.entry.id == MISMATCH.id else Need.NOTHING
         if need in _CHECKS and not (work.is_trial or thread.under_check is call.op or sys.is_finalizing()):
-            if need is Need.CLASS:
-                interceptor.note_new_signature()
             return self._check(call, interceptor, work.rule_ids)
         if verdict is not None:
             return self.apply(call, interceptor, verdict, work.rule_ids)
@@ -176,7 +173,6 @@ class Engine:
             return result
         if verdict is None:
             return self.run_on_device(call, interceptor) if result is NOT_RUN else result
-        interceptor.note_new_signature()  # a faulty op must have its hook
         if call.op.packet.startswith("aten._foreach_"):  # it will run member by member, which leaves no event
             self.recorder.record(call.op.name, verdict.entry, "decompose", verdict.detail)
         return self.apply(call, interceptor, verdict, skip)
@@ -197,7 +193,7 @@ class Engine:
                 raise error
             key = refusals.refusal_key(call, verdict)
             is_unsafe = not is_untouched and refusals.may_have_written(cache, call, verdict, error)
-        if call.op.namespace == "aten" and (is_unsafe or self._forbids_cpu(call, verdict)):
+        if call.op.namespace == "aten" and (is_unsafe or forbids_cpu(self.options, call, verdict)):
             _raise_if_mistake(call)
         if is_unsafe:
             cache.add_refusal(key, verdict)
@@ -233,10 +229,8 @@ class Engine:
         if is_foreach and role is Role.KERNEL and entry not in self.policy.rules and op.has_kernel(EXPLICIT):
             return interceptor.run_decomposed(call)  # so that each member is judged alone
         with NoTorchFunction():
-            if self.options.strict or self.options.float64 != "exact":
-                verdict = self._with_float64_option(call, role, verdict)
-                entry = verdict.entry
-            if verdict.action in (*STOPS, "no float64") or self._forbids_cpu(call, verdict):
+            entry = (verdict := for_new_float64(self.options, self.policy, role, call, verdict)).entry
+            if verdict.action in (*STOPS, "no float64") or forbids_cpu(self.options, call, verdict):
                 if not thread.is_in_trial():
                     self.recorder.record(op.name, entry, "reject", verdict.detail)
                 raise error_for(call, verdict)
@@ -258,18 +252,9 @@ class Engine:
             self.recorder.record(op.name, entry, verdict.action, verdict.detail, bytes_moved, made, seconds)
         return result
 
-    def _with_float64_option(self, call: Call, role: Role, verdict: Verdict) -> Verdict:
-        if verdict.action in STOPS or not (dtype := float64.wide_dtype_made_by(self.policy, role, call)):
-            return verdict
-        if self.options.float64 == "error":
-            refusals.mark_not_retryable(error := TypeError(float64.TORCHS_REFUSAL))
-            raise error
-        changed = Verdict(self.policy.gaps[dtype], "float32" if self.options.float64 == "float32" else "no float64")
-        return verdict if changed.action == "no float64" and self._allows(call, changed) else changed
-
     def attempt(self, call: Call, interceptor: Interceptor, verdict: Verdict, skip: frozenset[str]) -> tuple[Any, int]:
         """The remedy's result, or NotImplemented, and the bytes that it copied to and from the host."""
-        transfer = transfer_for(call, _RESULT_CONVERSIONS.get(self.options.float64))
+        transfer = transfer_for(call, RESULT_CONVERSIONS.get(self.options.float64))
         remedy = partial(run_remedy, call, verdict, self.caches.judged_role(call.op), transfer, interceptor.redispatch)
         try:
             if type(result := thread.run_as_own(remedy)) is RunGuarded:
@@ -286,7 +271,7 @@ class Engine:
             return interceptor.redispatch(call)
         if verdict is None or verdict == declined:
             verdict = declined._replace(action="cpu")
-        if declined.action == "decompose" and self._forbids_cpu(call, verdict) and call.op.has_kernel("CPU"):
+        if declined.action == "decompose" and forbids_cpu(self.options, call, verdict) and call.op.has_kernel("CPU"):
             _raise_if_mistake(call)  # a recipe declines those too
         return self.apply(call, interceptor, verdict, skip)
 
@@ -298,13 +283,6 @@ class Engine:
                 self.track(self.policy, tensor)
                 made = tensor.dtype
         return made
-
-    def _forbids_cpu(self, call: Call, verdict: Verdict) -> bool:
-        return self.options.strict and verdict.action == "cpu" and not self._allows(call, verdict)
-
-    def _allows(self, call: Call, verdict: Verdict) -> bool:
-        names = {verdict.entry.id.lower(), *keys_of(call.op.qualified_name)}
-        return any(plain(name) in names or op_key(name) in names for name in self.options.allow)
 
 
 def _raise_if_mistake(call: Call) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +14,17 @@ from dispatchguard.policy.ops.names import parse_dtype
 from dispatchguard.policy.ops.roles import GATHERS, Role
 from dispatchguard.policy.ops.shapes import Shape, result_shape
 from dispatchguard.policy.policy import CPU_GENERATOR, EMPTY, MISSING, UNLISTED, OpRules, Policy
-from dispatchguard.policy.rules.schema import DtypeGap, Entry, Kernels, Limit
+from dispatchguard.policy.rules.schema import Action, DtypeGap, Entry, Kernels, Limit
+
+# A rule's action, or one that only the guard gives. These are words, since rule files and reports hold them.
+VerdictAction = Action | Literal["oversize", "empty", "store", "float32", "no float64", "move", "unmovable"]
 
 
 class Verdict(NamedTuple):
+    """What is done in place of a call, and the entry of a pack that says so."""
+
     entry: Entry
-    action: str  # a rule's action, or "oversize", "empty" or "store"
+    action: VerdictAction
     detail: str = ""
 
 
@@ -100,7 +105,7 @@ def is_plain_copy(call: Call) -> bool:
     )
 
 
-def _action_for_dtype(policy: Policy, gap: DtypeGap, rules: OpRules, call: Call, tried: bool) -> str:
+def _action_for_dtype(policy: Policy, gap: DtypeGap, rules: OpRules, call: Call, tried: bool) -> VerdictAction:
     if gap.action == "reject":
         return "reject"
     if rules.role is Role.TRANSFER:

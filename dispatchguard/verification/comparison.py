@@ -12,24 +12,20 @@ from torch import Tensor
 
 from dispatchguard.policy.ops.axes import Operand, members
 from dispatchguard.policy.ops.call import NUMBERS, Call
-from dispatchguard.policy.ops.roles import DATA_MOVERS, SELECTORS, is_overwritten, is_written
+from dispatchguard.policy.ops.roles import is_overwritten, is_written
 from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.remedies.cpu.fallback import cpu_kernel, transfer_for
 from dispatchguard.remedies.cpu.rng import run_seeded, uses_randomness
 from dispatchguard.remedies.cpu.transfer import HostTransfer
 from dispatchguard.remedies.empty import CPU_EMPTY_FIXES
-from dispatchguard.verification import tolerances
+from dispatchguard.verification import proof, tolerances
 from dispatchguard.verification.invariants import has_no_one_answer, invariant_of
+from dispatchguard.verification.odd_values import has_non_finite_operand, overflowing, without_subnormals
 from dispatchguard.verification.tolerances import is_inexact, widened
 
-MASKS = frozenset({"attn_mask", "attn_bias"})
-# These pick one of their operand's values, so NaN and infinity mean the same to every kernel.
-_PICKS = re.compile(r"aten\.(a?(min|max)|aminmax|arg(min|max)|cum(min|max)|sort|topk|kthvalue|(nan)?median)$")
 # In half precision, the CPU's kernels for these are very slow, or refuse the float32 tensors that a device saves.
 _IN_FLOAT32 = re.compile(r"convolution|\.(add|badd)?b?mm$|\.linear|norm_backward|softmax")
 _HALVES = (torch.float16, torch.bfloat16)
-_SAVED = frozenset({"logsumexp", "philox_seed", "philox_offset"})  # partly uninitialised
-_NEAR_OVERFLOW = 8  # a partial sum can be so many times its total
 _TELLING_DRAWS = 256
 
 
@@ -83,35 +79,6 @@ def has_same_bytes(first: Tensor, second: Tensor) -> bool:
     """Unlike `torch.equal`, this holds of NaN."""
     flat = (each.resolve_conj().resolve_neg().reshape(-1, 1).contiguous() for each in (first, second))
     return torch.equal(*(each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in flat))
-
-
-def _tells(output: Tensor, earlier: Tensor | None = None) -> bool:
-    """Whether some element would differ if the kernel wrote zeros, NaN or nothing."""
-    if earlier is not None:
-        return bool(tolerances.shows_change(output, earlier).any())
-    return bool((widened(output).nan_to_num(0, 0, 0) if is_inexact(output.dtype) else output).any())
-
-
-def _edges(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    """The first and the last row, column, batch and so on. That is where padding lies."""
-    first = tensors[0]
-    dims = [dim for dim in range(first.dim()) if first.shape[dim] > 1 and first.stride(dim)]
-    yield from ([tensor.select(dim, end) for tensor in tensors] for dim in dims for end in (0, -1))
-    if not dims:
-        yield list(tensors)
-
-
-def _is_weak(name: str, tensor: Tensor) -> bool:
-    """Whether a kernel could ignore or misread much of this operand, and still give the right result."""
-    if not tensor.numel() or name in MASKS or name in _SAVED:
-        return False
-    values = widened(tensor.resolve_conj().resolve_neg())
-    if name in SELECTORS and not is_inexact(values.dtype) and values.dtype != torch.bool:
-        return 2 * tolerances.thinned(values, 64).unique().numel() <= min(values.numel(), 8)
-    least, most = map(float, (values.abs() if values.is_complex() else values.float()).aminmax())
-    if not -torch.inf < least <= most < torch.inf or (least == most and (values.numel() > 1 or not least)):
-        return True
-    return least <= 0 <= most and not all(edge.any() for (edge,) in _edges(values))
 
 
 class Comparison:
@@ -174,16 +141,16 @@ class Comparison:
         if not (count := self._telling[0][0].numel()):
             return "dynamic_output_shape" not in self._before.op.tags
         is_tiny_draw = uses_randomness(self._before) and count < _TELLING_DRAWS
-        return not is_tiny_draw and any(_tells(*each) for each in self._telling)
+        return not is_tiny_draw and any(proof.tells(*each) for each in self._telling)
 
     def weak_operands(self) -> set[Operand]:
         """Those whose values prove little: zeros, padding, one value throughout, NaN, or repeated indices."""
         read = (each for each in members(self._before) if not is_overwritten(self._before, each[0]))
-        return {operand for argument, operand, tensor in read if _is_weak(argument.name, tensor)}
+        return {operand for argument, operand, tensor in read if proof.is_weak(argument.name, tensor)}
 
     def has_blind_spot(self) -> bool:
         """Whether a kernel that is wrong in one part of an output could have passed."""
-        return not all(_tells(*edge) for each in self._telling if each[0].numel() for edge in _edges(*each))
+        return not all(proof.tells(*edge) for each in self._telling if each[0].numel() for edge in proof.edges(*each))
 
     def draws(self, seed: int) -> Tensor:
         """The first output of a random op on the CPU."""
@@ -201,7 +168,7 @@ class Comparison:
         if has_no_one_answer(self._before):
             self._is_undefined = True
             return None
-        if (flushed := _without_subnormals(self._before)) is not None:  # Apple's GPUs read those as zero
+        if (flushed := without_subnormals(self._before)) is not None:  # Apple's GPUs read those as zero
             self._before, self._earlier = flushed, {}
             self._expected = cpu_outputs(flushed, earlier=self._earlier)
             del self._compared
@@ -255,53 +222,14 @@ class Comparison:
         else:
             far = (actual != expected) & (not any(is_inexact(tensor.dtype) for tensor in call.operands))
         if far.any() and is_inexact(actual.dtype):
-            far &= ~self._overflow(widened(actual), widened(expected), torch.finfo(actual.dtype).max)
+            far &= ~overflowing(call.op, actual, expected, self._has_infinite_operand)
         # An op on which the CPU disagrees with itself has no answer to compare with.
         if far.any() and has_same_bytes(rerun(call, seed=1).to(expected.dtype), expected):
             return tolerances.describe(far, actual, expected)
         return None
-
-    def _overflow(self, actual: Tensor, expected: Tensor, largest: float) -> Tensor:
-        """The elements where right kernels differ over NaN and infinity, as in a step that GradScaler skips."""
-        op, sizes = self._before.op, expected.abs()
-        either, both = ~(actual.isfinite() & expected.isfinite()), ~(actual.isfinite() | expected.isfinite())
-        if op.packet in DATA_MOVERS or _PICKS.match(op.packet):
-            return torch.zeros_like(both)
-        if is_elementwise(op):
-            is_on_the_edge = either & (torch.fmin(sizes, actual.abs()) > 0.9 * largest) & ~(actual + expected).isnan()
-            forgiven = either if "backward" in op.packet else both
-            return is_on_the_edge | (forgiven & self._has_infinite_operand())
-        is_near = bool((sizes > largest / _NEAR_OVERFLOW).any())
-        return either & (is_near or self._has_infinite_operand())
 
 
 def _is_unary(call: Call) -> bool:
     """Such as `sin_`, which adds nothing to its operand, and whose error is no share of what it changes."""
     has_numbers = any(type(call[name]) in NUMBERS for name in call.op.arguments)
     return is_elementwise(call.op) and len(call.operands) == 1 and not has_numbers
-
-
-def has_non_finite_operand(call: Call) -> bool:
-    """A score of minus infinity is no accident, and every softmax must take it."""
-    takes_masks = "softmax" in call.op.packet and "backward" not in call.op.packet
-    for argument, tensor in call.tensors:
-        if is_inexact(tensor.dtype) and argument.name not in MASKS | _SAVED and not is_overwritten(call, argument):
-            values = widened(host_tensor(tensor))  # type: ignore[arg-type]
-            if not (values.isfinite() | (values == -torch.inf) & takes_masks).all():
-                return True
-    return False
-
-
-def _without_subnormals(call: Call) -> Call | None:
-    """None where the call has none."""
-    flushed = []
-
-    def flush(_: object, tensor: Tensor) -> Tensor:
-        if tensor.dtype not in (torch.float32, torch.bfloat16):
-            return tensor
-        is_subnormal = (tensor.abs() < torch.finfo(tensor.dtype).tiny) & (tensor != 0)
-        flushed.append(bool(is_subnormal.any()))
-        return tensor * ~is_subnormal if flushed[-1] else tensor
-
-    changed = call.map_tensors(flush)
-    return changed if any(flushed) else None

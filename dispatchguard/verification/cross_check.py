@@ -26,11 +26,11 @@ from dispatchguard.remedies.cpu.rng import uses_randomness
 from dispatchguard.verification import sampling, tolerances
 from dispatchguard.verification.comparison import (
     Comparison,
-    has_non_finite_operand,
     has_same_bytes,
     host_tensor,
     outputs_of,
 )
+from dispatchguard.verification.odd_values import has_non_finite_operand
 from dispatchguard.verification.private_copies import Window, copied
 
 log = logging.getLogger("dispatchguard")

@@ -175,6 +175,8 @@ class Findings:
             self._remember(doubtful)
             outcome = "It was killed, perhaps through no fault of the op, which runs on the CPU in this run only."
         op = noted.op.replace("::", ".")
+        if noted.op.startswith("dispatchguard::"):
+            op, outcome = "a compiled graph", outcome.replace("on the CPU", "eagerly")
         log.warning("dispatchguard: %s", printable(f"the last run ended inside {op}, at {noted.location}. {outcome}"))
 
     def noting(self, abort: Finding) -> AbstractContextManager[None]:

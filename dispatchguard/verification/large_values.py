@@ -18,8 +18,8 @@ from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.remedies.cpu.fallback import transfer_for
 from dispatchguard.remedies.cpu.rng import uses_randomness
 from dispatchguard.verification import sampling
-from dispatchguard.verification.comparison import MASKS
 from dispatchguard.verification.own_values import is_data
+from dispatchguard.verification.proof import MASKS
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int32, torch.int64)

@@ -24,8 +24,8 @@ from dispatchguard.policy.ops.subscripts import has_subscripts, is_elementwise
 from dispatchguard.remedies import raw_bytes
 from dispatchguard.remedies.cpu.rng import uses_randomness
 from dispatchguard.verification import sampling
-from dispatchguard.verification.comparison import MASKS
 from dispatchguard.verification.private_copies import Window, copied
+from dispatchguard.verification.proof import MASKS
 from dispatchguard.verification.tolerances import is_inexact
 
 # In elements. Of a larger call only the weak operands are replaced, and nothing above the second.

@@ -101,9 +101,6 @@ class GuardMode(dispatch.QuietMode):
                 self.engine.track(self.engine.policy, None)  # make_fx runs real tensors, and only hooks are below it
         return call.run()
 
-    def note_new_signature(self) -> None:
-        """The mode trusts no op."""
-
     def run_cleared(self, call: Call, engine: Engine, clearance: Clearance | None) -> Any:
         if clearance is None:
             return engine.run_on_device(call, self)

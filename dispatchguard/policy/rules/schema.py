@@ -96,7 +96,7 @@ class Kernels(Entry, kw_only=True):
     ops: Annotated[list[Text], Meta(min_length=1)]
     dtypes: list[Text] = field(default_factory=list)
     max_rank: Count | None = None
-    action: ClassVar[str] = "cpu"
+    action: ClassVar[Action] = "cpu"
 
 
 class Pack(Table):
