@@ -14,15 +14,12 @@ from dispatchguard._torch.operators import EXPLICIT, IMPLICIT, STRUCTURED, Opera
 from dispatchguard._torch.tensors import NOT_RESIZABLE
 from dispatchguard.errors import GuardError
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.policy.ops.roles import TRANSFERS
 from dispatchguard.policy.ops.shapes import result_shape, shape_function
+from dispatchguard.remedies import mixed
 from dispatchguard.remedies.cpu import out_forms
 from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
 from dispatchguard.remedies.cpu.rng import draw_seed, run_seeded, uses_randomness
 from dispatchguard.remedies.cpu.transfer import HostTransfer
-
-# Like indices and 0-dim tensors, a device kernel accepts these from the CPU.
-_CTC = frozenset({"targets", "input_lengths", "target_lengths"})
 
 
 def _vector_norm(call: Call) -> Any:
@@ -65,17 +62,8 @@ def transfer_for(call: Call, convert: Callable[[Tensor], Tensor] | None = None) 
 
 def refuse_mixed_devices(call: Call, device: torch.device) -> None:
     """On the CPU, a mistake that the device would catch would go unnoticed."""
-    if call.op.namespace != "aten" or call.op.packet in TRANSFERS or call.op.takes_device:
-        return
-    for argument, tensor in call.tensors:
-        if not tensor.is_cpu or tensor.layout in (torch.sparse_csr, torch.sparse_csc):  # those can be nowhere else
-            continue
-        is_index_list = argument.type == "List[Optional[Tensor]]"
-        if (tensor.dim() or argument.written) and not is_index_list and argument.name not in _CTC:
-            raise RuntimeError(
-                f"Expected all tensors to be on the same device, but found at least two devices, {device} and cpu! "
-                f"(argument {argument.name} of {call.op.name})"
-            )
+    if call.op.namespace == "aten" and (strays := mixed.misplaced(call)):
+        raise RuntimeError(f"{mixed.TORCHS_WORDS}, {device} and cpu! (argument {strays[0][0].name} of {call.op.name})")
 
 
 def raise_if_cpu_refuses(call: Call) -> None:
