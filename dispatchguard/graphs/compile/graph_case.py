@@ -177,10 +177,11 @@ class GraphCase:
         return Ending(result, found=found._replace(is_conclusive=is_seen))
 
     def _is_blind(self, weak: set[int]) -> bool:
-        """Whether inputs that stayed weak leave too much unseen. A new model's biases and token types do not."""
+        """Whether inputs that stayed weak leave too much unseen. A new model's biases, or labels, do not."""
         tensors = {at: each for at, each in enumerate(self.inputs) if isinstance(each, Tensor) and each.numel() > 1}
         floats = {at for at, each in tensors.items() if each.is_floating_point()}
-        if any(kind and kind <= weak for kind in (floats, tensors.keys() - floats)):
+        tokens = {at for at, each in tensors.items() if at not in floats and (each.dim() > 1 or not floats)}
+        if any(kind and kind <= weak for kind in (floats, tokens)):
             return True
         return any(tensors[at].dim() > 1 for at in floats & weak)
 
