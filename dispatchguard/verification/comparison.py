@@ -78,7 +78,10 @@ def cpu_outputs(call: Call, seed: int = 0, earlier: dict[int, tuple[Tensor, bool
 def has_same_bytes(first: Tensor, second: Tensor) -> bool:
     """Unlike `torch.equal`, this holds of NaN."""
     flat = (each.resolve_conj().resolve_neg().reshape(-1, 1).contiguous() for each in (first, second))
-    return torch.equal(*(each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in flat))
+    runs = [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in flat]
+    # `torch.equal` takes one element at a time, whatever its size.
+    is_aligned = all(each.numel() and not (each.numel() % 8 or each.storage_offset() % 8) for each in runs)
+    return torch.equal(*(each.view(torch.int64) if is_aligned else each for each in runs))
 
 
 class Comparison:

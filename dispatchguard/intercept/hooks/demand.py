@@ -10,6 +10,8 @@ from dispatchguard.policy.policy import Policy
 
 # It has a kernel for the device and computes nothing, but copies a storage that grows.
 _RESIZE = "aten::resize_"
+# On some devices these are composites with nothing inside that the CPU could repeat: a cast, or cuDNN's convolution.
+_COMPARED_WHOLE = frozenset({"aten::copy_", "aten::convolution", "aten::convolution_backward"})
 
 
 class Level(Enum):
@@ -32,6 +34,7 @@ class Demand(NamedTuple):
     awaits_first_use: bool = False
     trusts: bool = False  # whether a trusted op may lose its hook at all
     has_threads: bool = False
+    checks_all: bool = False  # verify="all"
     quiet: frozenset[str] = frozenset()  # trusted ops that have been used, and have shown nothing new for a while
 
     @property
@@ -42,6 +45,7 @@ class Demand(NamedTuple):
 def candidates(demand: Demand) -> set[str]:
     """Every name for which `plan` can want a hook."""
     names = selection.candidates(demand.policies, demand.key) if demand.policies else set()
+    names |= _COMPARED_WHOLE if demand.policies else set()
     return names | selection.factory_candidates() if demand.awaits_first_use else names
 
 
@@ -55,6 +59,8 @@ def plan(demand: Demand, name: str) -> Plan:
         return Plan(Level.FULL, "it can make the first tensor")
     if name == _RESIZE and demand.policies and (demand.has_threads or demand.tracked):
         return Plan(Level.FULL, "only a hook keeps a second thread out of its kernel")
+    if demand.checks_all and name in _COMPARED_WHOLE:
+        return Plan(Level.FULL, "every call is compared")
     if not any(selection.is_hooked(policy, False, demand.key, name) for policy in demand.policies):
         return Plan(Level.NONE, "it launches no job of its own, or nothing is guarded")
     if demand.tracked or demand.policy is None:

@@ -69,6 +69,7 @@ class HookTable:
             self._keep_trackers(lambda tracker: tracker.has_live_tensors())
             self.process_engine, self._quiet = engine, Quiet()
             demand = Demand(self.key, engine.policy if engine else None, has_threads=threads.has_others())
+            demand = demand._replace(checks_all=engine is not None and engine.options.verify == "all")
             if engine and engine.trusts and torch.get_default_dtype() not in engine.policy.gaps:
                 demand = demand._replace(trusts=True)
                 demand = demand if engine.checker else demand._replace(quiet=self._resting(demand, candidates(demand)))
