@@ -40,7 +40,7 @@ class Keys:
         self._call = call
         # A finding about a library's op ends with that library's version.
         library = sys.modules.get(namespace := call.op.namespace)
-        version = "" if namespace == "aten" else getattr(library, "__version__", _THIS_PROCESS)
+        version = "" if namespace in ("aten", "dispatchguard") else getattr(library, "__version__", _THIS_PROCESS)
         self.is_lasting = version is not _THIS_PROCESS
         self._salt = self.op, str(version), is_pure
 

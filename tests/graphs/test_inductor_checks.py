@@ -34,7 +34,7 @@ def miscompiling(op, instead):
         for node in graph.find_nodes(op="call_function", target=op):
             node.target = instead
 
-    return torch._inductor.config.patch(post_grad_custom_post_pass=swap)
+    return torch._inductor.config.patch(post_grad_custom_post_pass=swap, fx_graph_cache=False)
 
 
 def faulty(guard):
