@@ -18,7 +18,7 @@ from dispatchguard.remedies.cpu.rng import uses_randomness
 from dispatchguard.report.location import users_line
 from dispatchguard.verification import large_values
 from dispatchguard.verification.cross_check import FAILED, CrossCheck, Scrutiny, Trial
-from dispatchguard.verification.examination import Examination, Suspicion, Values
+from dispatchguard.verification.examination import Examination, Repeat, Suspicion, Values
 from dispatchguard.verification.findings import Finding, Findings
 from dispatchguard.verification.keys import Keys
 from dispatchguard.verification.memory import Memory, described
@@ -83,6 +83,17 @@ class Case:
         return Outcome(result)
 
     def run(self) -> Outcome:
+        is_proved = False
+        if not self.memory.is_settled(self.keys.layouts) and self._examination.is_small:
+            told = self._examination.rehearse()
+            if not isinstance(told, Suspicion):
+                self.memory.note_tried(self.keys, self.keys.layouts)
+                is_proved = told is True
+            elif (confirmed := self._examination.repeated(told, _REPEATS))[0] is not None:
+                return self._suspect(told, confirmed)
+        return self._check(is_proved)
+
+    def _check(self, is_proved: bool) -> Outcome:
         check = self._examination.first_check(self.checks_all)
         try:
             trial = self._examination.first_trial(check, self.checks_all)
@@ -101,8 +112,9 @@ class Case:
             return self.run_unchecked(("inconclusive" if obstacle is FAILED else "unchecked", obstacle), result)
         if self.call.op.packet in _FILLS and not check.is_beside and not trial.is_conclusive:
             return self.run_unchecked(("unchecked", FILLS_WITH_ZEROS), result)
-        stand_ins = self._examination.stand_ins_for(trial)
-        conclusion: Conclusion = ("healthy", "") if trial.is_conclusive else ("inconclusive", PROVES_LITTLE)
+        stand_ins = None if is_proved else self._examination.stand_ins_for(trial)
+        is_proved = is_proved or trial.is_conclusive
+        conclusion: Conclusion = ("healthy", "") if is_proved else ("inconclusive", PROVES_LITTLE)
         if stand_ins and stand_ins.is_possible and trial.is_sliced and not uses_randomness(self.call):
             result = NOT_RUN  # making it again is cheaper than holding two large results
         del check, trial
@@ -118,7 +130,7 @@ class Case:
             if isinstance(was_tried := self._examination.on_large_values(), Suspicion):
                 return self._suspect(was_tried)
             if was_tried:
-                self.memory.note_tried_family(self.keys)
+                self.memory.note_tried(self.keys, self.keys.family)
         return self.run_unchecked(conclusion, result)
 
     def _result_of(self, check: CrossCheck, trial: Trial) -> Any:
@@ -127,9 +139,11 @@ class Case:
             return trial.result
         return thread.run_as_own(partial(hand_over, self.call, trial.ran, trial.result)) if self.checks_all else NOT_RUN
 
-    def _suspect(self, suspicion: Suspicion) -> Outcome:
+    def _suspect(self, suspicion: Suspicion, repeat: Repeat | None = None) -> Outcome:
         examination, keys, memory = self._examination, self.keys, self.memory
-        confirmed, agreed, runs = examination.repeated(suspicion, _REPEATS_FOR_ALL if self.checks_all else _REPEATS)
+        confirmed, agreed, runs = repeat or examination.repeated(
+            suspicion, _REPEATS_FOR_ALL if self.checks_all else _REPEATS
+        )
         if confirmed is None and suspicion.values:
             return self.run_unchecked(("inconclusive", FAILED))  # the user's own result was right
         if confirmed is None and agreed is not None and threads.has_others():
@@ -150,13 +164,14 @@ class Case:
             # If this very shape has been right, the fault depends on earlier calls, and a later run must not lift it.
             can_retry = not fault.shows_on and not (self.checks_all and memory.is_settled(keys.shape))
             if can_retry and all(isinstance(examination.on_own_values(), Suspicion) for _ in range(2)):
-                fault = replace(fault, shows_on="own values")
+                fault = replace(fault, shows_on="own values", is_subtle=self.scrutiny.is_strict)
             memory.condemn(keys, fault := with_remedy(fault, confirmed, examination, self.remedy), suspicion.problem)
         return Outcome(verdict=verdict_for(fault, suspicion.problem))
 
     def retry(self, fault: Finding) -> Outcome | None:
         """Tries a fault of an earlier run on the guard's own values. None: it has gone, and is lifted."""
         examination = self._examination
+        examination.scrutiny = Scrutiny() if fault.is_subtle else examination.scrutiny
         self.memory.problems[fault.key] = ""
         for _ in range(_PASSES_TO_LIFT):
             told = examination.on_large_values() if fault.shows_on == "large values" else examination.on_own_values()
@@ -164,4 +179,5 @@ class Case:
                 problem = self.memory.problems[fault.key] = told.problem if isinstance(told, Suspicion) else ""
                 return Outcome(verdict=verdict_for(fault, problem))
         self.memory.findings.add(Finding(fault.op, fault.key, "lifted"))
+        examination.scrutiny = self.scrutiny
         return None

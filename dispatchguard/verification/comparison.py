@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dispatchguard.policy.ops.axes import Operand, members
 from dispatchguard.policy.ops.call import NUMBERS, Call
-from dispatchguard.policy.ops.roles import is_overwritten, is_written
+from dispatchguard.policy.ops.roles import TRANSFERS, is_overwritten, is_written
 from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.remedies.cpu.fallback import cpu_kernel, transfer_for
 from dispatchguard.remedies.cpu.rng import run_seeded, uses_randomness
@@ -154,6 +154,13 @@ class Comparison:
     def has_blind_spot(self) -> bool:
         """Whether a kernel that is wrong in one part of an output could have passed."""
         return not all(proof.tells(*edge) for each in self._telling if each[0].numel() for edge in proof.edges(*each))
+
+    def is_echo(self) -> bool:
+        """Whether the result of an op that writes nothing is next to its first operand, or to a constant."""
+        call = self._before
+        if call.op.written or call.op.packet in TRANSFERS or not (call.operands and self._telling):
+            return False
+        return not uses_randomness(call) and proof.echoes(self._telling[0][0], call.operands[0])
 
     def draws(self, seed: int) -> Tensor:
         """The first output of a random op on the CPU."""

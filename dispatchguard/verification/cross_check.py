@@ -54,6 +54,7 @@ class Scrutiny(NamedTuple):
     is_strict: bool = True  # for any difference beyond rounding, and not for gross ones only
     most_whole: int = sys.maxsize  # in elements; a larger call is compared by slices
     only_gross_numbers: bool = False  # for NaN, infinity and other integers only
+    copies_operands: bool = False  # also those that the op only reads, which must come out as they went in
 
 
 @dataclass
@@ -72,6 +73,11 @@ class Trial:
     def is_conclusive(self) -> bool:
         """Whether a kernel that is wrong throughout would have shown."""
         return self.has_many_draws or bool(own(self.ran, lambda: any(each.is_conclusive for each in self.comparisons)))
+
+    @property
+    def is_echo(self) -> bool:
+        """Whether a kernel that returns its operand, or one value throughout, would have passed."""
+        return bool(own(self.ran, lambda: any(each.is_echo() for each in self.comparisons)))
 
     def weak_operands(self) -> set[Operand]:
         return {operand for each in self.comparisons for operand in each.weak_operands()}
@@ -124,17 +130,17 @@ class CrossCheck:
 
     def __init__(self, call: Call, scrutiny: Scrutiny = Scrutiny()) -> None:  # noqa: B008 - immutable
         self.call = call
-        self._scrutiny = scrutiny
+        self.scrutiny = scrutiny
         written = [(argument, tensor) for argument, tensor in call.tensors if is_written(call, argument)]
         read = {t.untyped_storage() for argument, t in call.tensors if not is_overwritten(call, argument)}
         # Running such a call again mends it, so it is spared a copy.
         is_overwriting = all(is_overwritten(call, each) and t.untyped_storage() not in read for each, t in written)
         is_large = sum(tensor.numel() for _, tensor in written) > MAX_COPIED_ELEMENTS
-        self.is_beside = bool(written) and not (is_overwriting and is_large)
+        self.is_beside = scrutiny.copies_operands or (bool(written) and not (is_overwriting and is_large))
 
     @cached_property
     def whole(self) -> Comparison:
-        return Comparison(self.call, self._scrutiny.is_strict, knows_earlier=self.is_beside)
+        return Comparison(self.call, self.scrutiny.is_strict, knows_earlier=self.is_beside)
 
     def run(self, kernel: Kernel, draws_for_user: bool = False) -> Trial:
         """Raises what the kernel raises. Unless it `draws_for_user`, it moves no random stream."""
@@ -149,16 +155,17 @@ class CrossCheck:
         return trial
 
     def _is_too_large(self) -> bool:
-        most = max(self._scrutiny.most_whole, sampling.MAX_ELEMENTS)
+        most = max(self.scrutiny.most_whole, sampling.MAX_ELEMENTS)
         return sampling.elements(self.call, []) > most and not axes_of(self.call)
 
     def _prepare(self, draws_for_user: bool) -> tuple[Call, list[tuple[Window, Any]]]:
         call = self.call if draws_for_user else with_own_generator(self.call)
         if not self.is_beside:
             return call, []
-        call, windows = copied(call, lambda argument, _: is_written(self.call, argument))
+        copies_all = self.scrutiny.copies_operands
+        call, windows = copied(call, lambda argument, _: copies_all or is_written(self.call, argument))
         small = (each for each in windows if each.elements.numel() <= MAX_COPIED_ELEMENTS)
-        with_room = [each for each in small if each.elements.numel() > each.views[0][1].numel()]
+        with_room = [each for each in small if copies_all or each.elements.numel() > each.views[0][1].numel()]
         surroundings = [(window, window.elements.to("cpu", copy=True)) for window in with_room]
         return call, surroundings
 
@@ -168,7 +175,7 @@ class CrossCheck:
         return trial.problem
 
     def _compare(self, trial: Trial, surroundings: list[tuple[Window, Any]]) -> bool:
-        result, scrutiny = trial.result, self._scrutiny
+        result, scrutiny = trial.result, self.scrutiny
         results = list(result) if isinstance(result, tuple) else [result] * bool(self.call.op.result_count)
         is_resized = _is_resized(self.call, trial.ran)
         outs = {each.name: trial.ran[each.name] for each in self.call.op.written if each.is_out and is_resized}
@@ -194,7 +201,7 @@ class CrossCheck:
                 trial.problem = f"in a slice, {problem}" if trial.is_sliced else problem
                 return True
         if not is_resized and any(self._wrote_outside(trial.ran, *each) for each in surroundings):
-            trial.problem = "it wrote to memory outside its operand"
+            trial.problem = "it wrote to memory outside its results"
         return True
 
     def _wrote_outside(self, ran: Call, window: Window, before: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 from dispatchguard.intercept.checker import Kernel
 from dispatchguard.intercept.state import raise_if_from_user, thread
 from dispatchguard.policy.ops.call import Call
+from dispatchguard.policy.ops.shapes import span
 from dispatchguard.remedies.cpu.fallback import transfer_for
 from dispatchguard.remedies.cpu.rng import uses_randomness
 from dispatchguard.verification import large_values, sampling
@@ -25,7 +26,7 @@ log = logging.getLogger("dispatchguard")
 
 Values = Literal["", "own values", "large values"]
 
-_LARGE = Scrutiny(is_strict=False, only_gross_numbers=True)
+_LARGE = Scrutiny(is_strict=False, only_gross_numbers=True, copies_operands=True)
 _REPEAT_SECONDS = 2.0
 
 
@@ -36,6 +37,12 @@ class Suspicion(NamedTuple):
     problem: str
     values: Values = ""  # "": the user's
     is_sliced: bool = False
+
+
+class Repeat(NamedTuple):
+    confirmed: Suspicion | None  # if the fault showed again
+    agreed: Trial | None  # else a trial that agreed
+    runs: int
 
 
 class Examination:
@@ -50,9 +57,15 @@ class Examination:
         wait: Callable[[], object],
     ) -> None:
         """If the process ends inside `noting`, the next one knows."""
-        self.call, self._scrutiny, self._kernel, self._noting = call, scrutiny, kernel, noting
+        self.call, self.scrutiny, self._kernel, self._noting = call, scrutiny, kernel, noting
         self._skip = thread.own_work().rule_ids
         self._wait = wait
+
+    @property
+    def is_small(self) -> bool:
+        """Whether copying every operand, with the gaps in it, costs next to nothing."""
+        reach = (t.storage_offset() + span(t.shape, t.stride()) for _, t in self.call.tensors)
+        return sum(reach) <= sampling.WHOLE_ELEMENTS
 
     def run_for_user(self, call: Call) -> Any:
         with self._noting(""):
@@ -69,7 +82,7 @@ class Examination:
     def first_check(self, keeps_writes: bool) -> CrossCheck:
         """`keeps_writes`: what it writes to its copies is to become the user's result."""
         self.call = self.call if keeps_writes else _fewer_members(self.call)
-        return CrossCheck(self.call, self._scrutiny)
+        return CrossCheck(self.call, self.scrutiny)
 
     def first_trial(self, check: CrossCheck, keeps_writes: bool) -> Trial:
         """On the user's values. Unless it runs beside their call, it is that call. It raises the device's errors."""
@@ -99,7 +112,7 @@ class Examination:
         def plan() -> OwnValues | None:
             if uses_randomness(self.call) and "generator" not in self.call.op.arguments:
                 return None
-            weak, is_conclusive = trial.weak_operands(), trial.is_conclusive
+            weak, is_conclusive = trial.weak_operands(), trial.is_conclusive and not trial.is_echo
             if is_conclusive and not weak and not trial.has_blind_spot():
                 return None
             return OwnValues(self.call, weak, not is_conclusive)
@@ -109,17 +122,26 @@ class Examination:
     def on_own_values(self, stand_ins: OwnValues | None = None) -> Suspicion | bool | None:
         """A suspicion; else whether some values told. None: none could be tried."""
         told = None
+        scrutiny = self.scrutiny._replace(copies_operands=self.is_small)
         if uses_randomness(self.call) and "generator" not in self.call.op.arguments:
             return None
         for call in self._each(lambda: (stand_ins or OwnValues(self.call)).calls()):
-            check = CrossCheck(call, self._scrutiny)
+            check = CrossCheck(call, scrutiny)
             if (trial := self.trial(check, "own values")) is None or trial.obstacle:
                 return told
             if trial.problem:
                 return Suspicion(check, trial.problem, "own values", trial.is_sliced)
-            if told := trial.is_conclusive:
+            told = told or trial.is_conclusive
+            if trial.is_conclusive and not trial.is_echo:
                 break
         return told
+
+    def rehearse(self) -> Suspicion | bool | None:
+        """Runs a small call before the user's tensors are at stake, since a kernel can spoil what it only reads."""
+        if (told := self.on_own_values()) is not None or uses_randomness(self.call):
+            return told
+        trial = self.trial(check := CrossCheck(self.call, self.scrutiny._replace(copies_operands=True)))
+        return Suspicion(check, trial.problem) if trial and trial.problem else None
 
     def on_large_values(self) -> Suspicion | bool:
         """A suspicion; else whether the family has now been tried."""
@@ -137,25 +159,22 @@ class Examination:
         while calls is not None and (call := own(self.call, partial(next, calls, None))) is not None:
             yield call
 
-    def repeated(self, suspicion: Suspicion, most_runs: int) -> tuple[Suspicion | None, Trial | None, int]:
-        """Runs the call again, on operands that no other thread can change, until it is wrong.
-
-        Returns the suspicion if it showed again, else a trial that agreed; and the number of runs.
-        """
+    def repeated(self, suspicion: Suspicion, most_runs: int) -> Repeat:
+        """Runs the call again, on operands that no other thread can change, until it is wrong."""
         check, agreed = suspicion.check, None
         if not suspicion.values:
             snapshot = own(self.call, lambda: copied(self.call, lambda *_: True)[0])
-            check = check if snapshot is None else CrossCheck(snapshot, self._scrutiny)
+            check = check if snapshot is None else CrossCheck(snapshot, check.scrutiny)
         deadline = perf_counter() + _REPEAT_SECONDS
         for run in range(1, most_runs + 1):
             if (trial := self.trial(check, suspicion.values)) is None or trial.obstacle:
                 break
             if trial.problem:
-                return suspicion._replace(check=check), None, run
+                return Repeat(suspicion._replace(check=check), None, run)
             agreed = trial
             if perf_counter() > deadline:
                 break
-        return None, agreed, most_runs
+        return Repeat(None, agreed, most_runs)
 
     def is_device_sound(self) -> bool:
         """Whether any of three plain ops is right. After a failed command buffer none is, before torch 2.15."""

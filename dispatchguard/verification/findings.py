@@ -39,7 +39,7 @@ class Finding(msgspec.Struct, omit_defaults=True, frozen=True):
     - healthy: a wrong kernel would have shown at this shape, and none did.
     - unchecked: the call ran, and no check can compare it.
     - inconclusive: it agreed with the CPU on values that prove nothing. That clears nothing.
-    - tried: the family has been given large values.
+    - tried: the family has been given large values, or has been rehearsed in these layouts.
     - wrong, aborts: a fault. lifted: a fault has gone.
     - killed: a process was killed inside the call, once. running: a process was making calls unchecked.
     """
@@ -52,6 +52,7 @@ class Finding(msgspec.Struct, omit_defaults=True, frozen=True):
     action: Action = "cpu"
     max_elements: int = 0  # for "chunk"
     shows_on: Literal["", "own values", "large values"] = ""  # how to see whether the fault is still there
+    is_subtle: bool = False  # it was found under `verify`, so only as close a look can lift it
     family: str = ""  # for an abort, with `extent`: calls that are no smaller are not tried either
     extent: tuple[int, int] = (0, 0)
     location: str = ""
@@ -161,7 +162,10 @@ class Findings:
             # Where the cause is not known, only a run that had skipped checks has something to make up for.
             if death.was_crash or (death.was_crash is None and noted.reason):
                 self.add(noted)
-                log.warning("dispatchguard: the last run ended abruptly, so the next checks every new shape.")
+                log.warning(
+                    "dispatchguard: the last run ended abruptly, so this one checks every new shape. If it happens "
+                    "again, one run with DISPATCHGUARD_VERIFY=all finds the op, and later runs avoid it."
+                )
             return
         doubtful = replace(noted, family="")
         if death.was_crash:

@@ -64,6 +64,11 @@ class Keys:
         return digest((self._salt, "family", parts))
 
     @cached_property
+    def layouts(self) -> str:
+        """The family, with which of its operands are contiguous."""
+        return digest((self.family, sorted({(each.name, t.is_contiguous()) for each, t in self._call.tensors})))
+
+    @cached_property
     def extent(self) -> tuple[int, int]:
         """The most elements of any operand, and the largest integer argument."""
         values = [self._call[name] for name in self._call.op.arguments if name != "dim"]

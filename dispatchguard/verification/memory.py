@@ -68,10 +68,11 @@ class Memory:
             self.observe(finding := described(keys, finding))
         self.findings.add(finding, keys.is_lasting)
 
-    def note_tried_family(self, keys: Keys) -> None:
-        self.note_tries(keys.family)
-        if not self.findings.settled(keys.family):
-            self.findings.add(Finding(keys.op, keys.family, "tried"), keys.is_lasting)
+    def note_tried(self, keys: Keys, key: str) -> None:
+        """Of a trial that each family needs only once."""
+        self.note_tries(key)
+        if not self.findings.settled(key):
+            self.findings.add(Finding(keys.op, key, "tried"), keys.is_lasting)
 
     def condemn(self, keys: Keys, fault: Finding, problem: str) -> None:
         self.problems[fault.key] = problem

@@ -43,6 +43,7 @@ _INTEGER_DATA = frozenset("self other src source values tensors mat2 input weigh
 _COUNTS_ANYTHING = re.compile(r"nonzero|unique|masked_select|local_scalar_dense|equal|isin")
 _ACCUMULATES = re.compile(r"_add|_reduce|embedding_dense_backward")
 _LOOKS_FOR_NAN = re.compile(r"\.is(nan|inf|posinf|neginf)|nan_to_num")
+_ORDERS = re.compile(r"\.(sort|topk|mode|_?unique)")
 _RATES = ("alpha", "value", "weight", "lr", "other", "scalar", "momentum", "scale")
 
 VARIED, AROUND_NUMBERS, ALIKE = FLAVOURS = ("varied", "around the call's numbers", "alike")
@@ -113,7 +114,11 @@ def _pattern(call: Call, name: str, dtype: torch.dtype, flavour: str, seed: int)
             numbers += [torch.nan, torch.inf, -torch.inf] if _LOOKS_FOR_NAN.search(call.op.packet) else []
         elif name != "self":
             numbers = [number or 1 for number in numbers]  # it may be a divisor
-    return _drawn(dtype, flavour, 0 if flavour == ALIKE else seed % 16, bool(is_unit), tuple(numbers[:4]))
+    values = _drawn(dtype, flavour, 0 if flavour == ALIKE else seed % 16, bool(is_unit), tuple(numbers[:4]))
+    if _ORDERS.search(call.op.packet):
+        values = values.clone()
+        values[2::4] = values[:-2:4]  # ties
+    return values
 
 
 @lru_cache(maxsize=256)
@@ -149,7 +154,7 @@ def _with_telling_rates(call: Call, is_inconclusive: bool) -> Call:
     changes: dict[str, Any] = {}
     for name in _RATES:
         rate = call.get(name)
-        is_tiny = is_inconclusive and type(rate) is float and call.op.written and abs(rate) <= 1
+        is_tiny = is_inconclusive and type(rate) is float and abs(rate) <= 1
         if type(rate) in (int, float) and (
             is_tiny or (rate == 0 and name != "other") or (rate == 0 and is_inconclusive)
         ):

@@ -10,6 +10,7 @@ from torch import Tensor
 from dispatchguard.policy.ops.roles import SELECTORS
 from dispatchguard.verification.tolerances import is_inexact, shows_change, thinned, widened
 
+_NEAR = 0.2  # the widest tolerance of any dtype
 MASKS = frozenset({"attn_mask", "attn_bias"})
 # These may rightly hold infinities, or memory that was never written.
 NOT_DATA = MASKS | {"logsumexp", "philox_seed", "philox_offset"}
@@ -20,6 +21,15 @@ def tells(output: Tensor, earlier: Tensor | None = None) -> bool:
     if earlier is not None:
         return bool(shows_change(output, earlier).any())
     return bool((widened(output).nan_to_num(0, 0, 0) if is_inexact(output.dtype) else output).any())
+
+
+def echoes(output: Tensor, operand: Tensor) -> bool:
+    """Whether the output is within a few percent of the operand, or of one value, throughout."""
+    if output.numel() < 2 or not output.is_floating_point():
+        return output.shape == operand.shape and output.dtype == operand.dtype and torch.equal(output, operand)
+    values = widened(output)
+    likes = [values.flatten()[0], *([widened(operand)] if output.shape == operand.shape else [])]
+    return any(bool(((values - like).abs() <= _NEAR * values.abs()).all()) for like in likes)
 
 
 def edges(*tensors: Tensor) -> Iterator[list[Tensor]]:
@@ -41,4 +51,6 @@ def is_weak(name: str, tensor: Tensor) -> bool:
     least, most = map(float, (values.abs() if values.is_complex() else values.float()).aminmax())
     if not -torch.inf < least <= most < torch.inf or (least == most and (values.numel() > 1 or not least)):
         return True
-    return least <= 0 <= most and not all(edge.any() for (edge,) in edges(values))
+    if not least <= 0 <= most:
+        return False
+    return 4 * int(values.count_nonzero()) < values.numel() or not all(edge.any() for (edge,) in edges(values))

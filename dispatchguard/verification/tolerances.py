@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -190,11 +191,11 @@ def beyond_rounding(
     far = far_elements(actual, expected, epsilon, 0.0, is_strict, before)
     if not is_inexact(actual.dtype) or not far.any():
         return far
-    generator = torch.Generator("cpu").manual_seed(0)
+    generator = torch.Generator("cpu")
 
-    def nudge(tensor: Tensor) -> Tensor:
+    def nudge(sign: int, tensor: Tensor) -> Tensor:
         noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
-        return tensor * (1 + 2 * epsilon * (2 * noise - 1))
+        return tensor * (1 + 2 * sign * epsilon * (2 * noise - 1))
 
     # A formula such as 1 + tanh(x) loses a small result in the rounding of its terms.
     floor = epsilon * min([1.0, *(typical(tensor) for tensor in call.operands if is_inexact(tensor.dtype))])
@@ -202,8 +203,13 @@ def beyond_rounding(
         exact = as_double(run(at_least(torch.float64, call)))
         own_error = 2 * (as_double(expected) - exact).abs().nan_to_num(0, 0, 0)
         spread = torch.zeros_like(own_error)
-        for _ in range(_TRIALS):
-            shift = (run(at_least(torch.float64, call, nudge)) - exact).abs().nan_to_num(0, 0, 0)
+        for trial in range(2 * _TRIALS):
+            generator.manual_seed(trial // 2)  # each both ways, so that one crosses a step, as `remainder` has
+            shift = (
+                (run(at_least(torch.float64, call, partial(nudge, trial % 2 * 2 - 1))) - exact)
+                .abs()
+                .nan_to_num(0, 0, 0)
+            )
             slack = _MARGIN * (spread := torch.maximum(spread, shift)) + own_error
             if not is_elementwise(call.op):  # a few trials can miss one element's spread, but not that of its row
                 slack = slack + _row_medians(slack) + 2 * _row_medians(own_error)

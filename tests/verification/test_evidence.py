@@ -145,7 +145,7 @@ def test_a_write_beside_the_view(protect, device, plant):
         return boxes
 
     plant("clamp_", also_the_next_column)
-    assert "outside its operand" in faults(assert_mended(protect, compute, device))[0].reason
+    assert "outside its results" in faults(assert_mended(protect, compute, device))[0].reason
 
 
 def test_one_large_row_does_not_hide_a_fault_in_another(protect, device, plant):
@@ -202,7 +202,7 @@ def test_a_fault_is_mended_by_torchs_decomposition_where_that_is_right(protect, 
 
 def test_one_odd_result_is_mended_and_not_kept(protect, device, plant, next_run):
     calls = itertools.count()
-    plant("cumsum", zeros_if(lambda *_: next(calls) == 0))
+    plant("cumsum", zeros_if(lambda x, *_: torch.equal(x.cpu(), sample(9)) and next(calls) == 0))
     for alarms in (1, 0):
         next_run()
         with protect() as guard:
@@ -314,3 +314,43 @@ def test_verify_all_mends_a_fault_that_begins_late(protect, device, plant, next_
 def test_another_word_for_verify_is_an_error():
     with pytest.raises(dispatchguard.GuardError, match="'every' is not understood"):
         dispatchguard.guard(verify="every")
+
+
+# An op, its fault, a first call that hides the fault, and one that shows it.
+ECHOES = {
+    "clamp": (lambda _, x, *bounds: x.clone(), lambda x: x.clamp(-50, 50), lambda x: (x * 100).clamp(-50, 50)),
+    "tanh": (lambda _, x: x.clone(), lambda x: (x / 50).tanh(), lambda x: x.tanh()),
+    "_softmax": (lambda _, x, *rest: torch.full_like(x, 1 / 8), lambda x: (x / 999).softmax(1), lambda x: x.softmax(1)),
+    "sort.stable": (
+        lambda healthy, x, **options: tuple(each.flip(-1) for each in healthy(x, stable=True, descending=True)),
+        lambda x: x.sort(stable=True),
+        lambda x: x.sign().sort(stable=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("op", ECHOES)
+def test_a_result_that_a_lazy_kernel_would_give_too_clears_nothing(protect, device, plant, op):
+    kernel, *calls = ECHOES[op]
+    plant(op, kernel)
+    assert_mended(protect, lambda d: [each(sample(6, 8, device=d)) for each in calls][1], device)
+
+
+@pytest.mark.parametrize("verify", [None, "all"])
+def test_a_kernel_that_spoils_its_operand_never_gets_the_users(protect, device, plant, verify):
+    plant("cumsum", lambda healthy, x, *rest, **options: (healthy(x, *rest, **options), x.zero_())[0])
+    assert_mended(protect, lambda d: ((x := sample(7, device=d)).cumsum(0), x), device, verify=verify)
+
+
+def test_a_step_in_a_function_is_no_alarm(protect, device, plant):
+    plant("remainder.Scalar", lambda _, x, divisor: x - divisor * (x / divisor).floor())
+    with protect() as guard:
+        torch.arange(1.0, 65).to(device) % 0.1
+    assert not guard.report.events
+
+
+def test_a_default_run_does_not_lift_a_fault_that_only_a_close_look_shows(protect, device, plant, next_run):
+    plant("cumsum", lambda healthy, *args, **options: healthy(*args, **options) * 1.01)
+    for verify in (True, None, None):
+        next_run()
+        assert_mended(protect, lambda d: sample(7, device=d).cumsum(0), device, verify=verify)

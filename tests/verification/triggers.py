@@ -19,7 +19,9 @@ def plant(ledger, no_live_tensors):
     def plant(op, kernel):
         real = kernel_for(f"aten::{op}", key)
 
-        planted = partial(kernel, partial(real, key_set(key)))
+        def planted(*args, **kwargs):
+            return kernel(partial(real, key_set(key)), *args, **kwargs)
+
         with overriding_quietly():
             registrations.append(Registration(f"aten::{op}", key, planted).install())
 

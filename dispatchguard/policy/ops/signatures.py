@@ -45,7 +45,7 @@ class Grain(NamedTuple):
 _ALIGNED = f"gcd(offset, {_ALIGNMENT})"
 EXACT = Grain("{0}.dtype, {0}.shape, {0}.stride(), {0}.storage_offset(), {0}.is_cpu", "tuple({1})", "")
 SHAPE = Grain(
-    f"{{0}}.dtype, {{0}}.shape, {{0}}.stride(), (offset := {{0}}.storage_offset()) and ({_ALIGNED}, "
+    "{0}.dtype, {0}.shape, {0}.stride(), (offset := {0}.storage_offset()) and (gcd(offset, 256), "
     "offset.bit_length()), {0}.is_cpu, {0}.nbytes",  # which raises for a sparse tensor, whose strides pass for expanded
     "tuple({1})",
     "{0}.bit_length()",
