@@ -133,7 +133,7 @@ def difference(graph: EagerGraph, before: list[Any], after: list[Any], results: 
     if thread.run_as_own(lambda: any(map(has_overflow, before)), guarded=True, trial=True):
         return Difference()
     problems += [_described(node, each) for node, each in suspects.items() if not each.follows_overflow]
-    return Difference(*problems[:1])
+    return Difference(next(iter(problems), ""))
 
 
 def _is_lost(node: Node, actual: Tensor, expected: Tensor) -> bool:

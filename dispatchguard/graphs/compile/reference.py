@@ -149,7 +149,7 @@ class Variant(Reference):
         if self._seed == 0 and is_fusible(node) and not op_inside(node):
             args, kwargs = tree_map(_widened, (args, kwargs))
         elif self._seed == 0:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self._as_traced)  # type: ignore[assignment]
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self._as_traced)
         elif op is not None and not op.is_view and not is_draw(node) and "binary_cross_entropy" not in op.name:
             least = _NOISE_IN_PRODUCTS if _PRODUCTS.search(op.packet) else _NOISE
             args = map_tensors(lambda tensor: self._nudged(tensor, least), args)
