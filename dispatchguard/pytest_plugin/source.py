@@ -82,14 +82,15 @@ class Project:
             for statement in _statements_around(line.path, line.number):
                 if isinstance(statement, ast.With) and any(_expects(item, error, names) for item in statement.items):
                     return line
-                is_tried = isinstance(statement, ast.Try) and line.number <= (statement.body[-1].end_lineno or 0)
-                if is_tried and not self.is_test(line.path) and _recovers(statement, names):
+                if not isinstance(statement, ast.Try) or self.is_test(line.path):
+                    continue
+                if line.number <= (statement.body[-1].end_lineno or 0) and _recovers(statement, names):
                     return line
         return None
 
     def still_has(self, key: Key) -> bool:
         """Whether a baseline's entry is still in the source."""
-        for folder in (self._root, self._root / "src", *sys.path):
+        for folder in (str(self._root), str(self._root / "src"), *sys.path):
             if os.path.isfile(path := os.path.join(folder, key.file)):
                 linecache.checkcache(path)
                 return any(isinstance(node, ast.stmt) and _text_of(node) == key.code for node in ast.walk(_tree(path)))

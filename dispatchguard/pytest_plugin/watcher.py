@@ -33,8 +33,6 @@ from dispatchguard.report.recorder import log
 
 _NAMES_WIDE_DTYPE = re.compile(r"float64|complex128|\.c?double\b|Double")
 _COPIES_DTYPE = re.compile(r"dtype|_like\(|_as\(|\.new_|\.type\(")
-# Inside these, torch takes float32 for MPS, and float64 for a custom device such as the simulator.
-_WIDE_ON_SIMULATOR = re.compile(r"pinv|matrix_rank|quantile")
 _NUMPY = "device type tensor to numpy"
 _LACKS = re.compile(r"The MPS simulator lacks [^.]*|getPinnedMemoryAllocator")
 # Torch's errors for a tensor that was meant to stay on the CPU.
@@ -53,13 +51,17 @@ class Watcher:
         self._is_simulated = simulator.install_if_needed()
         simulator.export()
         # The simulator computes with the CPU's kernels, so checking its answers would only cost time.
-        self.options = {"strict": False, "float64": "exact", "mixed": "move"} | options
+        self.options: dict[str, Any] = {"strict": False, "float64": "exact", "mixed": "move"} | options
         self.options |= {"verify": False} if self._is_simulated else {}
         self._guard = self.watch(guard(**self.options))
-        self._engine = self._guard.engine()
-        assert self._engine is not None
-        self._mac = PlainMac(self._engine.policy, simulator.simulated_mac())
-        target = self._engine.policy.target
+        engine = self._guard.engine()
+        assert engine is not None
+        self._caches, self._wide_gap, target = (
+            engine.caches,
+            engine.policy.gaps.get(torch.float64),
+            engine.policy.target,
+        )
+        self._mac = PlainMac(engine.policy, simulator.simulated_mac())
         self.mac = f"torch {target.torch.partition('+')[0]}, macOS {target.macos}, {target.chip}"
         self._found: dict[Finding, None] = {}
         self.has_wide_tensors = self._saw_device = False
@@ -82,8 +84,8 @@ class Watcher:
             process.set(wanted)
         if self._default_device and torch.get_default_device().type != "mps":
             torch.set_default_device("mps")
-        if not self._is_simulated and self._engine is not None:
-            self._engine.caches.invalidate()  # a real device keeps no count, and the fast path tells nobody
+        if not self._is_simulated:
+            self._caches.invalidate()  # a real device keeps no count, and the fast path tells nobody
         self._saw_device, self._activity = False, _activity()
 
     def reached_device(self) -> bool:
@@ -113,7 +115,7 @@ class Watcher:
 
     def _note(self, call: Call, outcome: Outcome) -> None:
         stack = [_line(frame, frame.f_lineno) for frame in callers()] or [Line("(unknown)", 0, "")]
-        is_wide = outcome.rule == getattr(self._engine.policy.gaps.get(torch.float64), "id", None)  # type: ignore[union-attr]
+        is_wide = self._wide_gap is not None and outcome.rule == self._wide_gap.id
         kind = self._kind_of(outcome, stack, is_wide)
         error = outcome.does if isinstance(outcome.does, Exception) else None
         if kind is Kind.FINDING and error is not None and self._project.catcher_of(error, stack):
@@ -127,9 +129,8 @@ class Watcher:
         self.has_wide_tensors |= is_wide
 
     def _kind_of(self, outcome: Outcome, stack: list[Line], is_wide: bool) -> Kind:
-        if is_wide and self._is_simulated and not _NAMES_WIDE_DTYPE.search(code := stack[0].code):  # noqa: SIM102
-            if _WIDE_ON_SIMULATOR.search(code) or "Renorm" in type(current_autograd_node()).__name__:
-                return Kind.NOT_SIMULATED
+        if is_wide and self._is_simulated and _is_torchs_choice(stack[0]):
+            return Kind.NOT_SIMULATED
         if self._default_device and outcome.kind is Kind.FINDING:
             is_tests_own = is_wide and self._project.is_test(stack[0].path)
             if is_tests_own or outcome.rule in (MIXED.id, CPU_GENERATOR.id) or is_given_default_device():
@@ -169,6 +170,12 @@ def _line(frame: FrameType, number: int | None) -> Line:
 
 def _activity() -> int:
     return simulator.jobs() + simulator.allocated_bytes() + simulator.copied_bytes()
+
+
+def _is_torchs_choice(line: Line) -> bool:
+    """Inside a few ops, torch takes float32 for MPS, and float64 for a custom device such as the simulator."""
+    is_such_op = re.search("pinv|matrix_rank|quantile", line.code) or "Renorm" in type(current_autograd_node()).__name__
+    return bool(is_such_op) and not _NAMES_WIDE_DTYPE.search(line.code)
 
 
 def _may_copy_dtype(call: Call, line: Line) -> bool:
