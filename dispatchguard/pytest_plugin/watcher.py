@@ -17,8 +17,8 @@ from dispatchguard import simulator
 from dispatchguard._torch.dispatch import NoTorchFunction, current_autograd_node
 from dispatchguard._torch.simulator import is_given_default_device
 from dispatchguard._util import first_line
+from dispatchguard.errors import GuardError
 from dispatchguard.guards import Guard, guard, process
-from dispatchguard.intercept.messages import STOPS
 from dispatchguard.intercept.refusals import mark_not_retryable
 from dispatchguard.intercept.state import thread
 from dispatchguard.policy.decide import Verdict
@@ -34,6 +34,7 @@ from dispatchguard.report.recorder import log
 _NAMES_WIDE_DTYPE = re.compile(r"float64|complex128|\.c?double\b|Double")
 _COPIES_DTYPE = re.compile(r"dtype|_like\(|_as\(|\.new_|\.type\(")
 _NUMPY = "device type tensor to numpy"
+_MIXES = re.compile(r"tensors (to be on|are not at) the same device")  # as `nn.GRU` says before any op
 _LACKS = re.compile(r"The MPS simulator lacks [^.]*|getPinnedMemoryAllocator")
 # Torch's errors for a tensor that was meant to stay on the CPU.
 _WANTS_CPU = re.compile(
@@ -106,10 +107,12 @@ class Watcher:
             is_sequel = self._mac.holds_wide_tensor(call)
         self.has_wide_tensors |= is_sequel
         outcome = None if is_sequel else thread.run_as_own(partial(self._mac.outcome_of, call, verdict))
-        if outcome is not None and verdict.action in STOPS:
-            self._note(call, outcome)
-            outcome = None
-        yield
+        try:
+            yield
+        except GuardError as error:  # the guard cannot serve the call either
+            if outcome is not None and not isinstance(error, simulator.NotSimulated):
+                self._note(call, outcome)
+            raise
         if outcome is not None:
             self._note(call, outcome)
 
@@ -161,6 +164,8 @@ class Watcher:
             )
         if _NUMPY in message and "mps" in message:
             return self._add(Outcome("numpy", "", error, "on every torch release", "NumPy cannot read a GPU."), stack)
+        if _MIXES.search(message) and "mps" in message and not isinstance(error, GuardError):
+            return self._add(Outcome(MIXED.id, "", error, "on every torch release", first_line(error)), stack)
         return None
 
 

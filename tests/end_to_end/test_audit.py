@@ -181,6 +181,20 @@ def test_another_mac_and_values_that_show_a_fault(tmp_path):
     assert {"empty", "mps-abs-integers"}.isdisjoint(rule for _, rule in section(output, "Findings"))
 
 
+def test_calls_that_the_guard_cannot_serve_are_findings_too(tmp_path):
+    calls = {
+        "mixed-devices": "torch.zeros(2).add_(ones(2))",
+        "numpy": "ones(2).numpy()",
+        "mps-rank-limit": "ones(1).view([1] * 17).neg()",
+        "missing-kernel": "ones(2, 2).to_sparse_csr()",
+    }
+    tests = "".join(f"def test_{at}(): {call}\n" for at, call in enumerate(calls.values()))
+    tests += "def test_state(): torch.nn.GRU(2, 2).to(DEVICE)(ones(1, 2), torch.zeros(1, 2))"
+    _, output = audit(make_project(tmp_path, ON_DEVICE.partition("def test_")[0] + tests))
+    assert "5 failed" in output
+    assert [rule for _, rule in section(output, "Findings")] == [*calls, "mixed-devices"]
+
+
 def test_a_suite_for_the_cpu_fails_the_audit_until_mps_is_the_default(tmp_path):
     status, output = audit(make_project(tmp_path, ON_CPU), KEEP, UPDATE, mac="")
     assert status == 1 and "3 passed" in output and "no test reached the device" in output
