@@ -52,16 +52,13 @@ class Watcher:
         self._is_simulated = simulator.install_if_needed()
         simulator.export()
         # The simulator computes with the CPU's kernels, so checking its answers would only cost time.
-        self.options: dict[str, Any] = {"strict": False, "float64": "exact", "mixed": "move"} | options
-        self.options |= {"verify": False} if self._is_simulated else {}
+        checks = {"verify": False} if self._is_simulated else {}
+        self.options: dict[str, Any] = {"strict": False, "float64": "exact", "mixed": "move", **options, **checks}
         self._guard = self.watch(guard(**self.options))
         engine = self._guard.engine()
         assert engine is not None
-        self._caches, self._wide_gap, target = (
-            engine.caches,
-            engine.policy.gaps.get(torch.float64),
-            engine.policy.target,
-        )
+        self._caches, target = engine.caches, engine.policy.target
+        self._wide_gap = engine.policy.gaps.get(torch.float64)
         self._mac = PlainMac(engine.policy, simulator.simulated_mac())
         self.mac = f"torch {target.torch.partition('+')[0]}, macOS {target.macos}, {target.chip}"
         self._found: dict[Finding, None] = {}
