@@ -108,6 +108,8 @@ def _device_is_wrong(fault: Fault) -> tuple[str, list[str]]:
             "It has been mended in this run, but nothing is stored: it did not repeat, or the cache is off. "
             "DISPATCHGUARD=1 DISPATCHGUARD_VERIFY=all mends it wherever it shows."
         )
+    if fault.may_be_a_race:
+        future += " If another thread writes to these operands, it may be that and not the device."
     problem = f"{fault.problem[0].upper()}{fault.problem[1:]}."
     return "The device is wrong.", [problem, future, *_program(fault.program)]
 

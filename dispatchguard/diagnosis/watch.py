@@ -18,6 +18,7 @@ from dispatchguard._torch.dispatch import NoTorchFunction, untraced
 from dispatchguard.diagnosis.places import Locator, Place
 from dispatchguard.diagnosis.shrinking import Written, write_program
 from dispatchguard.diagnosis.spread import Spread
+from dispatchguard.intercept import threads
 from dispatchguard.intercept.checker import Need
 from dispatchguard.intercept.engine import Engine, Interceptor
 from dispatchguard.intercept.state import NO_WORK, thread
@@ -41,6 +42,7 @@ class Fault:
     order: int
     place: Place
     problem: str
+    may_be_a_race: bool  # it did not repeat, and another thread may have changed an operand
     program: Written
     is_stored: Callable[[], bool]  # for later runs
 
@@ -119,6 +121,7 @@ class Watch:
             next(self._order),
             place,
             suspicion.problem,
+            suspicion.check.call is call and threads.has_others(),
             Written(obstacle="the run was stopped first"),
             lambda: can_store and signature in findings.faults,
         )

@@ -146,12 +146,12 @@ class Case:
         )
         if confirmed is None and suspicion.values:
             return self.run_unchecked(("inconclusive", FAILED))  # the user's own result was right
+        self.tell(self.call, confirmed or suspicion)
         if confirmed is None and agreed is not None and threads.has_others():
             # Another thread may have changed an operand between the device's reading and the CPU's.
             is_kept = self.checks_all and not uses_randomness(self.call)
             result = thread.run_as_own(partial(hand_over, self.call, agreed.ran, agreed.result)) if is_kept else NOT_RUN
             return self.run_unchecked(("inconclusive", PROVES_LITTLE), result)
-        self.tell(self.call, confirmed or suspicion)
         fault = described(keys, self._seen)
         memory.strikes[keys.signature] += 1
         if (confirmed is None and memory.strikes[keys.signature] < 2) or not examination.is_device_sound():

@@ -27,7 +27,7 @@ log = logging.getLogger("dispatchguard")
 Values = Literal["", "own values", "large values"]
 
 _LARGE = Scrutiny(is_strict=False, only_gross_numbers=True, copies_operands=True)
-_REPEAT_SECONDS = 2.0
+_REPEAT_SECONDS, _SECONDS_A_RUN = 2.0, 0.01
 
 
 class Suspicion(NamedTuple):
@@ -165,7 +165,7 @@ class Examination:
         if not suspicion.values:
             snapshot = own(self.call, lambda: copied(self.call, lambda *_: True)[0])
             check = check if snapshot is None else CrossCheck(snapshot, check.scrutiny)
-        deadline = perf_counter() + _REPEAT_SECONDS
+        deadline = perf_counter() + max(_REPEAT_SECONDS, most_runs * _SECONDS_A_RUN)
         for run in range(1, most_runs + 1):
             if (trial := self.trial(check, suspicion.values)) is None or trial.obstacle:
                 break

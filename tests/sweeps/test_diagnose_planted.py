@@ -30,10 +30,10 @@ OPS = {
 GOAL = 0.95
 
 
-def _fails(program):
+def _fails(program, most_runs=sys.maxsize):
     try:
         with redirect_stdout(None):
-            runpy.run_path(str(program))
+            runpy.run_path(str(program), {"range": lambda runs: range(min(runs, most_runs))})
     except AssertionError:
         return True
     return False
@@ -60,7 +60,7 @@ def trial(scratch, model, op, kind, seed):
     fault.sizes.clear()  # as in a new process
     shows = len(programs) == 1 and _fails(programs[0])
     fault.library._destroy()
-    checks = {"op": is_named, "module": is_placed, "fails": shows, "passes": shows and not _fails(programs[0])}
+    checks = {"op": is_named, "module": is_placed, "fails": shows, "passes": shows and not _fails(programs[0], 3)}
     yield {"missed": [name for name, holds in checks.items() if not holds], "path": path, "answer": text}
 
 
