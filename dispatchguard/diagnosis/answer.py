@@ -142,6 +142,8 @@ def _not_finite(origin: Origin) -> tuple[str, list[str]]:
     if origin.source is not None:
         lines.append(f"It was given {origin.source.made} by {_briefly(origin.source.place)}.")
     widen = f"Run {subject} in float32 or bfloat16."
+    if place.module and kind is not Kind.UNDERFLOW:  # its large results go on into the modules after it
+        widen = f"Run that module and those that take its result, or all of {place.model}, in float32 or bfloat16."
     if kind is Kind.ARITHMETIC:
         advice = "Keep its operands where it is defined: clamp them, add an epsilon, or leave no row wholly masked."
         return "It is the program's own arithmetic.", [*lines, "The CPU agrees in any dtype.", advice]

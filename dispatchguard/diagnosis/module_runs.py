@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -19,8 +19,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dispatchguard._torch.tensors import version_of
 from dispatchguard.errors import GuardError
 from dispatchguard.policy.ops.call import map_tensors
-
-_DEPTH = 4  # to which objects such as a KV cache are searched for tensors
 
 
 class Step(NamedTuple):
@@ -44,23 +42,25 @@ def tensors_of(value: Any) -> Iterator[Tensor]:
         yield from tensors_of([getattr(value, each.name, None) for each in fields(value)])
 
 
-def _held_by(value: Any, depth: int = _DEPTH) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, nn.Module):
-        yield from itertools.chain(value.parameters(), value.buffers())
-        for module in value.modules():
-            yield from _held_by([each for name, each in vars(module).items() if name != "_modules"], depth - 1)
-    elif depth > 0 and not isinstance(value, type) and not callable(value):
-        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else None
-        for item in getattr(value, "__dict__", {}).values() if items is None else items:
-            yield from _held_by(item, depth - 1)
+def _held_by(things: Any) -> Iterator[Tensor]:
+    """Through containers and the attributes of objects, such as modules and KV caches."""
+    pending, seen = [things], set()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, nn.Module) or not (callable(value) or isinstance(value, ModuleType)):
+            pending += getattr(value, "__dict__", {}).values()
 
 
 def copied_to(device: torch.device, things: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A deep copy with each tensor on the device. Tied weights stay tied, and no tensor is copied twice."""
     memo: dict[int, Any] = {}
-    for tensor in _held_by(things, 2 * _DEPTH):
+    for tensor in _held_by(things):
         if id(tensor) not in memo and not nn.parameter.is_lazy(tensor):
             moved = change(tensor.detach().to(device, copy=True))
             if isinstance(tensor, nn.Parameter):

@@ -25,7 +25,7 @@ from dispatchguard.remedies.raw_bytes import is_dense
 from dispatchguard.verification.comparison import outputs_of
 
 _MOST_KEPT = 16
-_MAX_SAVED_ELEMENTS = 1 << 26  # of what an in-place op overwrites
+_MOVERS = DATA_MOVERS | TRANSFERS
 _CHOICES = re.compile(r"aten\.(arg(min|max)|multinomial|topk|sort|bernoulli_?|max\.dim|min\.dim)(\.|$)")
 _TESTS = aten("isnan eq ne lt le gt ge nan_to_num nan_to_num_")
 _DIVISIONS = aten("div div_ rsqrt rsqrt_ reciprocal reciprocal_")
@@ -44,6 +44,7 @@ class Origin:
     is_in_backward: bool
     source: Origin | None = None  # of an infinity that was meant, and has turned into this
     reached: str = ""
+    is_marker: bool = False  # the program supplied it, and has only moved it about, or it is a mask's infinity
     is_skipped: bool = False  # GradScaler has seen it, and has left the step out
 
 
@@ -68,7 +69,7 @@ class Spread:
             if (origin := self._origins.get(tensor.untyped_storage())) and not origin.reached:
                 self._feed(call, tensor, origin)
         changed = [t for each, t in call.tensors if is_written(call, each) and not is_overwritten(call, each)]
-        if call.op.packet in DATA_MOVERS or sum(tensor.numel() for tensor in changed) > _MAX_SAVED_ELEMENTS:
+        if call.op.packet in DATA_MOVERS:
             return call
         saved = {id(t): t.clone() if t.is_cpu else transfer_for(call).download(t) for t in filter(can_be_odd, changed)}
         return call.map_tensors(lambda _, tensor: saved.get(id(tensor), tensor)) if saved else call
@@ -109,6 +110,8 @@ class Spread:
                 origin = self._inherited(call, inputs, found, place)
                 if origin is None or (origin.cause.kind is Kind.MEANT and not _only_passes_on(call, inputs, found)):
                     origin = made_here = made_here or self._made(call, before, position, output, found, origin, place())
+                if found is Oddity.NAN and isinstance(output, Tensor) and call.op.packet not in _MOVERS:
+                    origin.is_marker = False
                 if not isinstance(output, Tensor) or output.is_cpu:
                     self._reach(origin, "a result that the program read")
                 elif isinstance(output, torch.nn.Parameter) and call.op.packet not in DATA_MOVERS:
@@ -144,7 +147,7 @@ class Spread:
             if origin is None:
                 is_constant = not isinstance(value, Tensor) or Oddity.NAN not in oddities
                 cause = Cause(Kind.MEANT if is_constant else Kind.GIVEN)
-                origin = Origin(next(self._order), place(), oddities, cause, is_in_backward())
+                origin = Origin(next(self._order), place(), oddities, cause, is_in_backward(), is_marker=True)
             rank = Oddity.NAN in oddities, origin.cause.kind is not Kind.MEANT, oddities.value, -origin.order
             candidates.append((rank, origin))
         return max(candidates, key=lambda pair: pair[0])[1] if candidates else None
@@ -163,7 +166,7 @@ class Spread:
 
     def _reach(self, origin: Origin, what: str, does_damage: bool = False) -> None:
         """Without damage it has only been read, as a marker for missing data may be."""
-        if origin.reached or (origin.cause.kind is Kind.MEANT and not does_damage):
+        if origin.reached or (origin.is_marker and not does_damage):
             return
         origin.reached = what
         kept = [each for each in self.harmful if not each.is_skipped]

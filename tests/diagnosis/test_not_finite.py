@@ -74,6 +74,7 @@ CASES = {
     "cpu fallback": (lambda: torch.special.ndtri(full(2)).cpu(), ARITHMETIC, "special_ndtri"),
     "a row wholly masked": (lambda: full(1).fill_(-torch.inf).softmax(0).cpu(), ARITHMETIC, "_softmax"),
     "data": (lambda: (full(torch.nan) * 2).cpu(), ARITHMETIC, "copy"),
+    "a number": (lambda: (full(1) * torch.nan).cpu(), ARITHMETIC, "mul"),
     "thread": (in_a_thread, ARITHMETIC, "log"),
     "own guard": (in_a_guard_of_its_own, ARITHMETIC, "log"),
     "the one that spread": (after_a_mask_and_a_harmless_nan, ARITHMETIC, "sqrt"),
@@ -105,6 +106,7 @@ HEALTHY = {
     "two masks that overflow": lambda: (half(-65504).triu(1) + half(-65504).triu(1)).softmax(-1).cpu(),
     "where": lambda: torch.where(full(-1) > 0, full(-1).log(), 0).cpu(),
     "sigmoid": lambda: (1 / (1 + half(20).exp())).cpu(),
+    "a marker": lambda: full(1).masked_fill(full(1).tril() == 0, torch.nan).cpu(),
     "missing data": lambda: full(torch.nan).nan_to_num().cpu(),
     "norm": lambda: torch.linalg.vector_norm(full(1), torch.inf).item(),
 }
