@@ -12,6 +12,7 @@ from dispatchguard._torch import private
 
 MODULE_CALL = private("nn.Module._call_impl").__code__  # its `self` is the module
 BACKWARD_CALL = private("autograd.graph._engine_run_backward").__code__
+COMPILER = "torch._dynamo"
 COMPILED_CALLS = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "eval_frame.py")  # the file that has them
 COMPILED_CHILD = "_orig_mod"  # the module inside the one that torch.compile returns
 STACK_FORMATTER = "torch.fx.traceback:format_stack"  # anomaly mode keeps what this returns with each new node

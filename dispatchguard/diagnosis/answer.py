@@ -82,7 +82,7 @@ def _place(place: Place) -> Iterator[str]:
     yield f"  line:    {_line(place)}    {linecache.getline(*place.line).strip()[:120]}".rstrip()
     if place.library:
         yield f"  library: {place.library}"
-    yield f"  call:    number {place.count} at this place"
+    yield f"  call:    number {place.number} at this place"
 
 
 def _line(place: Place) -> str:

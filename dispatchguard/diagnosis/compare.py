@@ -82,7 +82,9 @@ def compare(
         streams = torch.random.fork_rng([target.index or 0], device_type=target.type)
         with torch.inference_mode(False), streams, torch.autocast(on.type, cast) if cast else nullcontext():
             copy, own_args, own_kwargs = copied_to(on, given, change)
-            return ModuleRun(copy.to(on), gradients, reference).run(own_args, own_kwargs)
+            for copied, original in zip(copy.to(on).parameters(), model.parameters(), strict=True):
+                copied.requires_grad_(original.requires_grad)
+            return ModuleRun(copy, gradients, reference).run(own_args, own_kwargs)
 
     expected = run(_CPU)
     return _Judge(run(target, expected), expected, run(_CPU, expected, nudged), epsilon).differences(target.type)
@@ -152,7 +154,7 @@ class _Judge:
             # A module may be given a mask in another form, or none, on one device.
             is_alike = actual[step].keys() == expected[step].keys()
             found = [
-                self._gap(*each, strays)
+                self._gap(strays, *each)
                 for at in actual[step].keys() & expected[step].keys()
                 for each in _dense(actual[step][at], expected[step][at], nudged.get(step, {}).get(at))
                 if step.side == "out" or (is_alike and not tolerances.form_difference(*each[:2])) or strays
@@ -160,7 +162,7 @@ class _Judge:
             gaps[step] = _worst(found if is_alike or step.side == "in" or strays else [_Gap(math.inf, True)])
         return gaps
 
-    def _gap(self, actual: Tensor, expected: Tensor, nudged: Tensor | None, strays: float) -> _Gap:
+    def _gap(self, strays: float, actual: Tensor, expected: Tensor, nudged: Tensor | None) -> _Gap:
         if actual.shape != expected.shape:
             return _Gap(math.inf, True)
         if not actual.numel():
@@ -188,7 +190,7 @@ def _distances(first: Tensor, second: Tensor) -> Tensor:
     return (first - second).abs().nan_to_num(math.inf, math.inf).masked_fill_(is_same, 0)
 
 
-def _dense(*tensors: Any) -> Iterator[tuple[Any, ...]]:
+def _dense(*tensors: Any) -> Iterator[Any]:
     """Where one is nested, its members beside the same corners of the padded ones."""
     tensors = tuple(each.to_dense() if each is not None and each.is_sparse else each for each in tensors)
     if (nested := next((each for each in tensors if each is not None and each.is_nested), None)) is None:

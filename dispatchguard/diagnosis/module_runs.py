@@ -68,7 +68,8 @@ def copied_to(device: torch.device, things: Any, change: Callable[[Tensor], Tens
             else:  # no leaf, since the model may write to it
                 memo[id(tensor)] = moved.requires_grad_().clone() if tensor.requires_grad else moved
     try:
-        return copy.deepcopy(things, memo)
+        with torch.no_grad():  # or TorchScript's copies would send their gradients back to the originals
+            return copy.deepcopy(things, memo)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise GuardError(
             f"compare works on copies, and the model or its arguments cannot be copied: {error}"

@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
     op: str
     call: str  # with dtypes and shapes
-    count: int  # how often the program has come this way, this time included
+    number: int  # how often the program has come this way, this time included
     line: Location
     library: str  # the line of an installed package under the user's
     module: str | None  # its path in `model`; None outside any module

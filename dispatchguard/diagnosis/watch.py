@@ -14,6 +14,7 @@ from typing import Any
 import wrapt
 
 from dispatchguard import guards
+from dispatchguard._torch import autograd
 from dispatchguard._torch.dispatch import NoTorchFunction, untraced
 from dispatchguard.diagnosis.places import Locator, Place
 from dispatchguard.diagnosis.shrinking import Written, write_program
@@ -72,15 +73,18 @@ class Watch:
         self._is_on = True
         guards.process.make_engine = partial(_WatchedEngine, self)
         self.locator.switch(True)
-        # A fused kernel would hide the op that made a NaN.
-        wrapt.register_post_import_hook(lambda dynamo: self._is_on and _run_eagerly(dynamo), "torch._dynamo")
+        wrapt.register_post_import_hook(self._steer_compiler, autograd.COMPILER)
 
     def stop(self) -> None:
         self._is_on = False
         guards.process.make_engine = Engine
         self.locator.switch(False)
-        if (dynamo := sys.modules.get("torch._dynamo")) is not None:
-            dynamo.set_stance("default")
+        if (dynamo := sys.modules.get(autograd.COMPILER)) is not None:
+            self._steer_compiler(dynamo)
+
+    def _steer_compiler(self, dynamo: Any) -> None:
+        """A fused kernel would hide the op that made a NaN."""
+        dynamo.set_stance("force_eager" if self._is_on else "default")
 
     def join(self, verifier: Verifier) -> None:
         verifier.listeners.append(partial(self._note_fault, verifier))
@@ -127,10 +131,6 @@ class Watch:
         )
         written = own(call, partial(write_program, suspicion, self._folder, verifier.tally.checks))
         fault.program = written or Written(obstacle="its operands could not be copied")
-
-
-def _run_eagerly(dynamo: Any) -> None:
-    dynamo.set_stance("force_eager")
 
 
 class _WatchedEngine(Engine):

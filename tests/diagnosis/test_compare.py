@@ -134,6 +134,13 @@ def test_tied_weights_plain_tensors_and_inference_mode():
         assert compare(model, ({"words": torch.tensor([[1, 2], [3, 4]])},), gradients=True).first is None
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_gets_no_gradients_of_its_own():
+    model = torch.jit.script(around())
+    assert compare(model, sample(6, 8), gradients=True)[""].gradient < 1e-5
+    assert all(each.grad is None for each in model.parameters())
+
+
 def test_the_table_and_the_plot_keep_names_as_text():
     model = nn.Sequential()
     model.add_module("<b>&", Skewed(torch.nan))

@@ -82,6 +82,17 @@ def diagnosed(given, name, task, size, count):
     yield from (record | {"idle": idle, "answer": answer()} for record in _timed(step, given.device, count))
 
 
+def compared(given, name, size):
+    import dispatchguard
+
+    model, batch, *_ = _step(name, "train", "cpu", size)._built
+    args, kwargs = (batch["inputs"], {}) if "inputs" in batch else ((), batch)
+    with harness.guarded("hooks", given.device, verify=False):
+        found = dispatchguard.compare(model, args, kwargs, gradients=True)
+    largest = max(max(row.output, row.gradient or 0) for row in found)
+    yield {"first": found.first, "largest": largest, "table": "" if found.first is None else str(found)}
+
+
 def _jobs(given):
     """The longest start first."""
     pairs = [each.split(":") for each in given.costs] if "cost" in given.parts else []
@@ -91,6 +102,8 @@ def _jobs(given):
         for task, steps in (("train-scaler", 5), ("infer-float16", 1))[: 1 + (size_of_healthy == "tiny")]:
             run = partial(diagnosed, given, task=task, size=size_of_healthy, count=steps)
             found += [Job(f"healthy {name} {task} {size_of_healthy}", partial(run, name)) for name in given.models]
+    if "compare" in given.parts:
+        found += [Job(f"compare {name}", partial(compared, given, name, given.size or "tiny")) for name in given.models]
     cpu = [Job(f"cpu {name} {task}", partial(on_cpu, name, task, size, count)) for name, task in pairs]
     return found[: len(pairs)] + cpu + found[len(pairs) :]
 
@@ -120,6 +133,10 @@ def _summarize(records, ends):
     for job, each in last.items():
         verdict, second = each["answer"].splitlines()[:2]
         print(f"{job}: {each['step']} steps, {each['overflows']} skipped: {verdict} {second.partition(' were')[0]}")
+    for job, (each, *_) in records.items():
+        if "first" in each:
+            print(f"{job}: first {each['first']!r}, largest difference {each['largest']:.1e}")
+            alarms |= {job: each["table"]} if each["table"] else {}
     for job, answer in alarms.items():
         print(f"ALARM {job}: {answer[:900]}")
     for job, end in ends.items():
@@ -132,7 +149,7 @@ def _summarize(records, ends):
 
 def main():
     started, parser = time.monotonic(), argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", type=harness.listed, default="healthy,cost")
+    parser.add_argument("--parts", type=harness.listed, default="healthy,cost,compare")
     parser.add_argument("--models", type=harness.listed, default=_TEN, help="the healthy ones")
     parser.add_argument("--costs", type=harness.listed, default=_COSTS, help="model:task,...")
     parser.add_argument("--steps", type=int, default=3, help="of each of those")
