@@ -50,3 +50,40 @@ def test_run_takes_verify_all_and_mixed(tmp_path):
     (app := tmp_path / "app.py").write_text(code)
     child = run(sys.executable, "-m", "dispatchguard", "run", "--simulate", "--verify-all", "--mixed", "move", app)
     assert child.stdout == "all move\n"
+
+
+TRAINING = """
+import torch
+from torch import nn
+
+class Distance(nn.Module):
+    def forward(self, a, b):
+        return (a - b).square().sum(-1).sqrt()
+
+class Siamese(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.distance = nn.Linear(4, 4), Distance()
+
+    def forward(self, a, b):
+        return self.distance(self.embed(a), self.embed(b)).mean()
+
+model = Siamese().to("mps")
+for step in range(1, 53):
+    a, b = torch.randn(2, 8, 4).to("mps")
+    loss = model(a, a if step == 50 else b)
+    loss.backward()
+    with torch.no_grad():
+        for each in model.parameters():
+            each -= 0.01 * each.grad
+    model.zero_grad()
+print(loss.item())
+"""
+
+
+def test_training_that_turns_to_nan_in_a_backward_op_at_step_50(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINING)
+    child = run_command("diagnose", "--simulate", "train.py", cwd=tmp_path)
+    assert child.stdout == "nan\n"
+    for expected in ("own arithmetic", "distance (Distance) of Siamese", "train.py:7 ", "number 50 ", "SqrtBackward"):
+        assert expected in child.stderr
