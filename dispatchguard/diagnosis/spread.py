@@ -27,6 +27,9 @@ from dispatchguard.verification.comparison import outputs_of
 _MOST_KEPT = 16
 _MOVERS = DATA_MOVERS | TRANSFERS
 _CHOICES = re.compile(r"aten\.(arg(min|max)|multinomial|topk|sort|bernoulli_?|max\.dim|min\.dim)(\.|$)")
+# What these save for their backward ops is partly uninitialised, or infinite by design.
+_SAVES_NOTES = re.compile(r"(attention|ctc_loss|log_sigmoid)(?!.*backward)")
+_NO_DATA = frozenset({"logsumexp", "log_alpha", "buffer", "ord", "p"})  # in the last two, infinity names a norm
 _TESTS = aten("isnan eq ne lt le gt ge nan_to_num nan_to_num_")
 _DIVISIONS = aten("div div_ rsqrt rsqrt_ reciprocal reciprocal_")
 _PADS = re.compile(r"aten\.(_foreach_)?(add|clamp|clamp_min)_?$")  # with which a small constant keeps zero away
@@ -66,7 +69,8 @@ class Spread:
     def before(self, call: Call) -> Call:
         """Notes what the call is about to be fed. Returns it with operands that it will not overwrite."""
         for tensor in _read(call) if self._origins else ():
-            if (origin := self._origins.get(tensor.untyped_storage())) and not origin.reached:
+            origin = self._origins.get(tensor.untyped_storage())
+            if origin is not None and (not origin.reached or call.op.packet == OVERFLOW_CHECK):
                 self._feed(call, tensor, origin)
         changed = [t for each, t in call.tensors if is_written(call, each) and not is_overwritten(call, each)]
         if call.op.packet in DATA_MOVERS:
@@ -101,7 +105,9 @@ class Spread:
         if call.op.packet == OVERFLOW_CHECK:
             return
         outputs, made_here = outputs_of(call, result), None
-        for position, output in enumerate(outputs):
+        if call.get("non_blocking"):
+            torch.get_device_module(transfer_for(call).device.type).synchronize()
+        for position, output in enumerate(outputs[:1] if _SAVES_NOTES.search(call.op.packet) else outputs):
             if not isinstance(output, float | complex) and not can_be_odd(output):
                 continue
             origin = None
@@ -147,8 +153,15 @@ class Spread:
             if origin is None:
                 is_constant = not isinstance(value, Tensor) or Oddity.NAN not in oddities
                 cause = Cause(Kind.MEANT if is_constant else Kind.GIVEN)
+<<<<<<< ours
                 origin = Origin(next(self._order), place(), oddities, cause, is_in_backward(), is_marker=True)
             rank = Oddity.NAN in oddities, origin.cause.kind is not Kind.MEANT, oddities.value, -origin.order
+=======
+                origin = Origin(next(self._order), place(), oddities, cause, is_in_backward())
+            # A gradient that is infinite already explains a backward op, whatever the forward pass saved for it.
+            is_gradient, is_made = origin.is_in_backward and not origin.is_marker, origin.cause.kind is not Kind.MEANT
+            rank = is_gradient, Oddity.NAN in oddities, is_made, oddities.value, -origin.order
+>>>>>>> theirs
             candidates.append((rank, origin))
         return max(candidates, key=lambda pair: pair[0])[1] if candidates else None
 
@@ -181,7 +194,7 @@ def _inputs(call: Call, before: Call, member: int | None) -> list[tuple[Any, Any
     """Each tensor and number that the call read, with what it held. Of a list op, those for one of its results."""
     pairs = []
     for name, argument in call.op.arguments.items():
-        if not is_overwritten(call, argument) and name not in ("ord", "p"):  # infinity names a norm there
+        if not is_overwritten(call, argument) and name not in _NO_DATA:
             values, held = (
                 each[name] if isinstance(each[name], list | tuple) else [each[name]] for each in (call, before)
             )
@@ -192,6 +205,8 @@ def _inputs(call: Call, before: Call, member: int | None) -> list[tuple[Any, Any
 
 def _only_passes_on(call: Call, inputs: list[tuple[Any, Any]], found: Oddity) -> bool:
     """Whether the output has nothing that the inputs lacked, apart from a mask's change of sign."""
+    if is_in_backward() and call.op.packet not in _MOVERS and innermost_module() is None:
+        return False  # no gradient is meant to be infinite
     given = oddities_among(held for _, held in inputs)
     return (
         found in given

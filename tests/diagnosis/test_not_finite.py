@@ -175,6 +175,7 @@ def test_a_step_that_grad_scaler_skips(diagnose, scale, expected):
             with torch.autocast("mps", torch.float16):
                 loss = model(sample(2, 4, device="mps"), scale).float().sum()
             scaler.scale(loss * bool(scale) + loss / 2**10).backward()
+            model.linear.weight.grad.norm().item()
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
             scaler.step(optimizer)
