@@ -153,15 +153,10 @@ class Spread:
             if origin is None:
                 is_constant = not isinstance(value, Tensor) or Oddity.NAN not in oddities
                 cause = Cause(Kind.MEANT if is_constant else Kind.GIVEN)
-<<<<<<< ours
                 origin = Origin(next(self._order), place(), oddities, cause, is_in_backward(), is_marker=True)
-            rank = Oddity.NAN in oddities, origin.cause.kind is not Kind.MEANT, oddities.value, -origin.order
-=======
-                origin = Origin(next(self._order), place(), oddities, cause, is_in_backward())
             # A gradient that is infinite already explains a backward op, whatever the forward pass saved for it.
             is_gradient, is_made = origin.is_in_backward and not origin.is_marker, origin.cause.kind is not Kind.MEANT
             rank = is_gradient, Oddity.NAN in oddities, is_made, oddities.value, -origin.order
->>>>>>> theirs
             candidates.append((rank, origin))
         return max(candidates, key=lambda pair: pair[0])[1] if candidates else None
 
