@@ -232,7 +232,7 @@ class Comparison:
         else:
             far = (actual != expected) & (not any(is_inexact(tensor.dtype) for tensor in call.operands))
         if far.any() and is_inexact(actual.dtype):
-            far &= ~overflowing(call.op, actual, expected, self._has_infinite_operand)
+            far &= ~overflowing(call, actual, expected, self._has_infinite_operand)
         # An op on which the CPU disagrees with itself has no answer to compare with.
         if far.any() and has_same_bytes(rerun(call, seed=1).to(expected.dtype), expected):
             return tolerances.describe(far, actual, expected)

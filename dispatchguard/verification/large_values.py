@@ -37,7 +37,7 @@ _STATISTICS = re.compile(r"running_|save_")
 
 def is_worth_trying(call: Call) -> bool:
     """Whether large values mean anything to the family."""
-    if uses_randomness(call) or call.op.writes_lists or _BOUNDED.search(call.op.packet):
+    if call.op.namespace != "aten" or uses_randomness(call) or call.op.writes_lists or _BOUNDED.search(call.op.packet):
         return False
     if "backward" in call.op.packet and not is_elementwise(call.op):
         return False

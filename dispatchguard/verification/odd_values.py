@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from dispatchguard._torch.operators import Operator
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.policy.ops.roles import DATA_MOVERS, is_overwritten
+from dispatchguard.policy.ops.roles import is_overwritten
 from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.verification.proof import NOT_DATA
-from dispatchguard.verification.tolerances import is_inexact, widened
+from dispatchguard.verification.tolerances import is_inexact, only_selects, widened
 
-# These pick one of their operand's values, so NaN and infinity mean the same to every kernel.
-_PICKS = re.compile(r"aten\.(a?(min|max)|aminmax|arg(min|max)|cum(min|max)|sort|topk|kthvalue|(nan)?median)$")
 _NEAR_OVERFLOW = 8  # a partial sum can be so many times its total
 
 
-def overflowing(op: Operator, actual: Tensor, expected: Tensor, has_infinite_operand: Callable[[], bool]) -> Tensor:
+def overflowing(call: Call, actual: Tensor, expected: Tensor, has_infinite_operand: Callable[[], bool]) -> Tensor:
     """The elements where a NaN or an infinity is no fault, as in a step that GradScaler skips."""
     largest, actual, expected = torch.finfo(actual.dtype).max, widened(actual), widened(expected)
     either, both = ~(actual.isfinite() & expected.isfinite()), ~(actual.isfinite() | expected.isfinite())
-    if op.packet in DATA_MOVERS or _PICKS.match(op.packet):
+    if only_selects(call):
         return torch.zeros_like(both)
-    if is_elementwise(op):
+    if is_elementwise(call.op):
         is_on_the_edge = (torch.minimum(expected.abs(), actual.abs()) > 0.9 * largest) & ~(actual + expected).isnan()
-        return (either & is_on_the_edge) | ((either if "backward" in op.packet else both) & has_infinite_operand())
+        return (either & is_on_the_edge) | ((either if "backward" in call.op.packet else both) & has_infinite_operand())
     return either & (bool((expected.abs() > largest / _NEAR_OVERFLOW).any()) or has_infinite_operand())
 
 

@@ -33,7 +33,7 @@ MAX_REPLACED, MAX_WEAK = 1 << 19, 1 << 26
 _PERIOD, _BLOCK = 8191, 1 << 20
 
 # These ops want operands of a certain structure, such as a factor or a Hermitian spectrum.
-_STRUCTURED = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|triangular_solve|ormqr|geqrf|lu_|fft_c2r|quantize")
+_STRUCTURED = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|triangular_solve|ormqr|geqrf|\.lu_|fft_c2r|quantize")
 _KEPT = re.compile(r"scale|step|found_inf|growth|boundaries|sorted_sequence|bins|random_samples|noise|total_weight")
 _POSITIVE = re.compile(r"var$|_sqs$|std|state_sums")
 _TAKES_PROBABILITIES = re.compile(r"binary_cross_entropy|nll_loss|logit")
@@ -52,6 +52,8 @@ VARIED, AROUND_NUMBERS, ALIKE = FLAVOURS = ("varied", "around the call's numbers
 def is_data(call: Call, argument: Argument, tensor: Tensor) -> bool:
     """Whether the op takes any values in this operand."""
     name, packet = argument.name, call.op.packet
+    if call.op.namespace != "aten":  # a library's floats may be indices too, as in the boxes of `roi_align`
+        return argument.position == 0 and is_inexact(tensor.dtype)
     if argument.is_out:
         return True
     if (
@@ -152,7 +154,7 @@ def _tile(elements: Tensor, pattern: Tensor) -> None:
 def _with_telling_rates(call: Call, is_inconclusive: bool) -> Call:
     """A rate of zero changes nothing, and a tiny one too little to tell from rounding."""
     changes: dict[str, Any] = {}
-    for name in _RATES:
+    for name in _RATES if call.op.namespace == "aten" else ():
         rate = call.get(name)
         is_tiny = is_inconclusive and type(rate) is float and abs(rate) <= 1
         if type(rate) in (int, float) and (

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dispatchguard.intercept.state import raise_if_from_user
 from dispatchguard.policy.ops.call import Call, dtype_name
+from dispatchguard.policy.ops.roles import DATA_MOVERS
 from dispatchguard.policy.ops.subscripts import is_elementwise
 
 # By significant bits. Each is far above honest rounding and far below a kernel that has gone wrong.
@@ -143,6 +144,7 @@ _PRODUCTS = ("mm", "mv", "dot", "linear", "attention", "lstm", "dist")
 _RECOMPUTED = re.compile(r"(attention|lstm_mps)_backward")
 TF32 = 2.0**-10
 _TRIALS = 8
+_PICKS = re.compile(r"aten\.(a?(min|max)|aminmax|arg(min|max)|cum(min|max)|sort|topk|kthvalue|(nan)?median)$")
 
 
 def working_epsilon(call: Call, result: torch.dtype) -> float:
@@ -170,6 +172,22 @@ def at_least(dtype: torch.dtype, call: Call, nudge: Callable[[Tensor], Tensor] =
     return wide.replace(half_to_float=False) if call.get("half_to_float") else wide
 
 
+def only_selects(call: Call) -> bool:
+    """Whether each result is one of the values given. Nothing is rounded then, and every kernel takes NaN alike."""
+    is_summed = call.get("accumulate") or call.get("reduce")
+    return bool(_PICKS.match(call.op.packet)) or (call.op.packet in DATA_MOVERS and not is_summed)
+
+
+def _error_of_saved_result(call: Call, epsilon: float) -> float:
+    """What the rounding of attention's result does to the gradients where all keys or all queries are alike."""
+    if "attention_backward" not in call.op.packet:
+        return 0.0
+    gradient, query, key = call.operands[:3]
+    common = max(float(each.float().mean(-2).abs().max()) for each in (query, key))
+    scale = (call["scale"] or query.shape[-1] ** -0.5) * call["out"].shape[-1] ** 0.5
+    return _MARGIN * max(epsilon, 2.0**-18) * typical(gradient) * typical(call["out"]) * common * scale
+
+
 def _row_medians(sizes: Tensor) -> Tensor:
     """Of the sizes above zero. One large element cannot move them, and one wild row moves only its own."""
     if not sizes.dim():
@@ -188,6 +206,9 @@ def beyond_rounding(
 ) -> Tensor:
     """A mask of the wrong elements. `run` gives the CPU's counterpart of `actual` for a call."""
     epsilon = working_epsilon(call, actual.dtype)
+    if is_inexact(actual.dtype) and only_selects(call):
+        step, flushed = epsilon_of([actual.dtype]), torch.finfo(actual.dtype).tiny
+        return ~widened(actual).isclose(widened(expected), rtol=step, atol=flushed, equal_nan=True)
     far = far_elements(actual, expected, epsilon, 0.0, is_strict, before)
     if not is_inexact(actual.dtype) or not far.any():
         return far
@@ -199,6 +220,7 @@ def beyond_rounding(
 
     # A formula such as 1 + tanh(x) loses a small result in the rounding of its terms.
     floor = epsilon * min([1.0, *(typical(tensor) for tensor in call.operands if is_inexact(tensor.dtype))])
+    floor += _error_of_saved_result(call, epsilon)
     try:
         exact = as_double(run(at_least(torch.float64, call)))
         own_error = 2 * (as_double(expected) - exact).abs().nan_to_num(0, 0, 0)

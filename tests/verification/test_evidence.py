@@ -354,3 +354,23 @@ def test_a_default_run_does_not_lift_a_fault_that_only_a_close_look_shows(protec
     for verify in (True, None, None):
         next_run()
         assert_mended(protect, lambda d: sample(7, device=d).cumsum(0), device, verify=verify)
+
+
+def test_an_op_that_only_selects_is_allowed_no_rounding(protect, device, plant):
+    plant("amax", lambda healthy, *args, **options: healthy(*args, **options) * 1.1)
+    assert_mended(protect, lambda d: sample(6, 8, dtype=torch.bfloat16, device=d).amax(1), device)
+
+
+def test_a_pure_library_op_keeps_the_floats_that_may_be_indices(protect, device, tmp_path):
+    from dispatchguard.backend import BACKENDS
+
+    (pack := tmp_path / "pure.toml").write_text('pure = "boxes.pick"')
+    seen = []
+    with torch.library._scoped_library("boxes", "DEF") as library:
+        library.define("pick(Tensor x, Tensor rows) -> Tensor")
+        for key in ("CPU", BACKENDS["mps"].dispatch_key):
+            library.impl("pick", lambda x, rows: seen.append(rows.tolist()) or x[rows.long()], key)
+        with protect(rules=[pack]):
+            torch.ops.boxes.pick(torch.zeros(3, 2).to(device), torch.zeros(2).to(device))
+    assert len(seen) > 2
+    assert all(rows == [0, 0] for rows in seen)

@@ -67,15 +67,21 @@ def _attention_inputs(call: Call) -> list[Any]:
     return [call[name] for name in ("query", "key", "value", "attn_bias") if call[name] is not None]
 
 
+def _by_position(heads: Any) -> Any:
+    """In the layout of the op's meta kernel, with the heads of one position together. Compiled code asserts it."""
+    return heads.transpose(-3, -2).contiguous().transpose(-3, -2)
+
+
 def _efficient_attention(call: Call) -> tuple[Tensor, ...]:
     """The layout of the log-sum-exp is each device's own. An empty one brings the backward op to the CPU too."""
     query, (result,) = call["query"], _attend(call, _attention_inputs(call))
     states = (query.new_zeros((), dtype=torch.int64) for _ in range(2))
-    return result, query.new_empty(*query.shape[:-2], 0, dtype=torch.float32), *states
+    return _by_position(result), query.new_empty(*query.shape[:-2], 0, dtype=torch.float32), *states
 
 
 def _efficient_attention_backward(call: Call) -> tuple[Tensor | None, ...]:
     grads = [*_gradients(partial(_attend, call), _attention_inputs(call), [call["grad_out_"]]), None]
+    grads[:3] = map(_by_position, grads[:3])
     return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, call["grad_input_mask"], strict=False))
 
 
