@@ -45,7 +45,7 @@ def _merged_runs(files: list[Saved]) -> Report:
 
     report = Report()
     for saved in files:
-        report.merge(saved.events, saved.notes, saved.elapsed, saved.evidence)
+        report.merge(saved.events, saved.notes, saved.elapsed, saved.evidence, saved.overhead)
     return report
 
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import count
+from time import perf_counter
 from typing import NamedTuple
 
 from dispatchguard.report.events import Event
@@ -19,6 +22,51 @@ LOWER_FLOAT64 = (
 REPLACE_OP = "An op without a kernel costs much of the time: try a newer torch, another op, or fewer and larger calls."
 USE_CPU = 'Most of the time went to CPU fallbacks: device="cpu" would probably be faster.'
 ADVICE = (LOWER_FLOAT64, REPLACE_OP, USE_CPU)
+
+
+# What one intercepted call costs inside a model, in steps of the loop in `_seconds_per_call`. benchmarks/ checks it.
+_STEPS_PER_CALL = 100
+
+_calls = count()
+count_call = _calls.__next__  # each interceptor calls this for each op, so it must run no Python
+
+
+def calls_so_far() -> int:
+    """Of the whole process."""
+    return int(repr(_calls).removeprefix("count(").removesuffix(")"))
+
+
+@cache
+def _seconds_per_call() -> float:
+    """Timing each call would cost as much again, and most of its cost lies in torch. So Python's speed stands in."""
+
+    def seconds_per_step() -> float:
+        started = perf_counter()
+        for step in range(200):
+            hash((step, step))
+        return (perf_counter() - started) / 200
+
+    return _STEPS_PER_CALL * min(seconds_per_step() for _ in range(10))
+
+
+class Overhead(NamedTuple):
+    """Roughly what the guard cost, apart from its interventions."""
+
+    calls: int = 0  # that were intercepted
+    seconds: float = 0.0  # an estimate for those, and the measured time of the checks
+
+    @classmethod
+    def of(cls, calls: int, seconds_in_checks: float) -> Overhead:
+        return cls(calls, calls * _seconds_per_call() + seconds_in_checks) if calls else cls()
+
+    def plus(self, other: Overhead) -> Overhead:
+        return Overhead(self.calls + other.calls, self.seconds + other.seconds)
+
+    def text(self, seconds_in_checks: float, elapsed: float | None) -> str:
+        of_all = f", {share(self.seconds, elapsed):.0%} of the time" if elapsed else ""
+        checks = f", and {seconds_in_checks:.2f} s of checks" if seconds_in_checks >= 0.005 else ""
+        calls = f"{self.calls:,} intercepted call{'s' * (self.calls != 1)}"
+        return f"The guard itself cost roughly {self.seconds:.2f} s{of_all}: {calls}{checks}."
 
 
 class Cost(NamedTuple):

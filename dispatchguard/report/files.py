@@ -24,6 +24,7 @@ class Saved(msgspec.Struct):
     notes: list[str] = []
     elapsed: float | None = None
     evidence: dict[str, int | float] = {}
+    overhead: dict[str, int | float] = {}
     target: str | None = None
     nodes: int = 0
     unsupported_nodes: int = 0
@@ -64,6 +65,7 @@ def load(path: Path) -> Saved:
 def _checked(document: Any) -> Saved:
     saved = msgspec.convert(document, Saved)
     amounts = [saved.elapsed or 0, saved.nodes, saved.unsupported_nodes, saved.partitions, *saved.evidence.values()]
+    amounts += saved.overhead.values()
     for event in saved.events:
         amounts += [event.count, event.bytes_moved, event.seconds]
         if saved.target is not None:

@@ -25,6 +25,9 @@ class Report:
         self._notes: dict[str, str] = {}  # by topic
         self._started: float | None = None
         self._stopped_after: float | None = None
+        self._first_call = 0  # the process's count of intercepted calls when the clock started,
+        self._last_call: int | None = None  # and when it stopped
+        self._saved_overhead = costs.Overhead()
         self._checks: list[Checks] = []  # of the guards that write to this report
         self._saved_evidence: list[Evidence] = []  # of reports that were merged or copied
 
@@ -38,6 +41,14 @@ class Report:
     def evidence(self) -> Evidence:
         """How many kinds of call this process has had compared with the CPU, and how many could not be."""
         return total([*self._saved_evidence, *(each.evidence for each in self._checks)])
+
+    @property
+    def overhead(self) -> costs.Overhead:
+        """Roughly what the guard itself cost in `elapsed`: its `calls` that were intercepted, and their `seconds`."""
+        last = costs.calls_so_far() if self._last_call is None else self._last_call
+        calls = 0 if self._started is None else last - self._first_call
+        seconds = sum(each.evidence.seconds for each in self._checks)
+        return self._saved_overhead.plus(costs.Overhead.of(calls, seconds))
 
     def add_checks(self, checks: Checks) -> None:
         if checks not in self._checks:
@@ -60,14 +71,16 @@ class Report:
 
     def note_device_use(self, seconds_ago: float = 0.0) -> None:
         if self._started is None:
-            self._started = perf_counter() - seconds_ago
+            self._started, self._first_call = perf_counter() - seconds_ago, costs.calls_so_far()
 
     def stop_clock(self) -> None:
         if self._started is not None:
-            self._stopped_after = perf_counter() - self._started
+            self._stopped_after, self._last_call = perf_counter() - self._started, costs.calls_so_far()
 
     def resume_clock(self) -> None:
-        self._stopped_after = None
+        if self._last_call is not None:
+            self._first_call += costs.calls_so_far() - self._last_call  # those of other guards
+        self._stopped_after = self._last_call = None
 
     def record(
         self,
@@ -102,9 +115,13 @@ class Report:
         notes: Iterable[str],
         elapsed: float | None,
         evidence: Mapping[str, Any] | None = None,
+        overhead: Mapping[str, Any] | None = None,
     ) -> None:
         """Adds a saved report to those merged so far. Advice is dropped, since it is worked out for the whole."""
         events = list(events)
+        if overhead:
+            saved = costs.Overhead(*(overhead.get(name, 0) for name in costs.Overhead._fields))
+            self._saved_overhead = self._saved_overhead.plus(saved)
         self._saved_evidence += [Evidence(*(evidence.get(name, 0) for name in Evidence._fields))] if evidence else []
         if (self._events and self._stopped_after is None) or (events and elapsed is None):
             self._stopped_after = None  # a share of only some of the runs would mislead
@@ -120,12 +137,14 @@ class Report:
         with lock:
             self._events, self._notes, self._stopped_after = {}, {}, None
             self._started = None if self._started is None else perf_counter()
+            self._first_call, self._last_call, self._saved_overhead = costs.calls_so_far(), None, costs.Overhead()
 
     def to_dict(self) -> dict[str, Any]:
         document = {"version": FORMAT, "events": [event.to_dict() for event in self.events]}
         elapsed = self.elapsed
         evidence = self.evidence._asdict() if any(self.evidence) else None
         optional = {"notes": self._notes_after(elapsed), "elapsed": elapsed, "evidence": evidence}
+        optional["overhead"] = overhead._asdict() if (overhead := self.overhead).calls else None
         return document | {key: value for key, value in optional.items() if value}
 
     def save_rules(self, path: str | os.PathLike[str]) -> None:
@@ -137,6 +156,8 @@ class Report:
     def page(self, whole: bool = False) -> layout.Page:
         elapsed = self.elapsed
         notes = self._notes_after(elapsed) + [str(self.evidence)] * bool(self._checks or any(self.evidence))
+        if (overhead := self.overhead).calls:
+            notes.append(overhead.text(self.evidence.seconds, elapsed))
         return layout.page_of(self.events, notes, elapsed, whole)
 
     def text(self, whole: bool = False) -> str:
@@ -161,4 +182,4 @@ class Report:
         with lock:
             events = {key: replace(event) for key, event in self._events.items()}
             data = {"_events": events, "_notes": dict(self._notes), "_started": None, "_stopped_after": self.elapsed}
-        return vars(self) | data | {"_checks": [], "_saved_evidence": [self.evidence]}
+        return vars(self) | data | {"_checks": [], "_saved_evidence": [self.evidence], "_saved_overhead": self.overhead}

@@ -51,7 +51,7 @@ def test_counts_by_op_rule_and_line(protect, device):
         ("aten.special_log_ndtr.default", "missing-kernel", "cpu", 1, lines[1], moved),
     ]
     document = json.loads(json.dumps(guard.report.to_dict()))
-    assert document.keys() - {"notes"} == {"version", "events", "elapsed"}
+    assert document.keys() - {"notes", "overhead"} == {"version", "events", "elapsed"}
     assert all(0 < event["seconds"] < document["elapsed"] for event in document["events"])
     assert (document["version"], document["events"][0]["count"], document["events"][0]["file"]) == (1, 3, __file__)
     for text in (*lines, "aten.special_log_ndtr.default", "no kernel"):
