@@ -11,7 +11,15 @@ from dispatchguard.intercept.state import raise_if_from_user
 from dispatchguard.policy.decide import Verdict, decide
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import Role
-from dispatchguard.policy.ops.signatures import EXACT, SHAPE, SIGNATURE, Grain, KeyFunction, key_function
+from dispatchguard.policy.ops.signatures import (
+    EXACT,
+    SHAPE,
+    SIGNATURE,
+    Grain,
+    KeyFunction,
+    key_function,
+    shape_holds_all,
+)
 from dispatchguard.policy.policy import OpRules, Policy
 
 _MAX_KEYS = 1024
@@ -61,8 +69,8 @@ class FastPath(dict[Hashable, Any]):
         self._signature = key_function(call.op, SIGNATURE)
         metadata = key_of(call, EXACT) if clearance.is_exact else None
         if clearance.is_seen:
-            shape = key_of(call, SHAPE)
-            _store(self, shape, _entry(self.get(shape), metadata, run))
+            shape, rest = key_of(call, SHAPE), None if metadata is None or shape_holds_all(call) else metadata
+            _store(self, shape, _entry(self.get(shape), rest, run))
         if not (clearance.is_seen and clearance.is_exact):
             signature = key_of(call, SIGNATURE)
             entry = _entry(self._classes.get(signature, (None, None))[1], metadata, run)
@@ -165,9 +173,12 @@ class OpCaches:
 
 
 _all_caches: WeakSet[OpCaches] = WeakSet()
+on_invalidation: list[Callable[[], None]] = []  # an op that has lost its hook has no fast path to empty
 
 
 def invalidate_all() -> None:
     """Empties every guard's fast paths. A composite or a graph that was let through may have a new fault inside it."""
     for caches in list(_all_caches):
         caches.invalidate()
+    for listener in on_invalidation:
+        listener()

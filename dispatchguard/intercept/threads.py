@@ -53,15 +53,22 @@ def is_housekeeper(thread: threading.Thread) -> bool:
     return f"{getattr(code, '__module__', '')}.{getattr(code, '__qualname__', '')}" in _HOUSEKEEPING
 
 
+def _listed_current() -> threading.Thread | None:
+    """Not `threading.current_thread`, which would list one that it does not know for good."""
+    return next((each for each in threading.enumerate() if each.ident == threading.get_ident()), None)
+
+
+def is_on_housekeeper() -> bool:
+    return (thread := _listed_current()) is not None and is_housekeeper(thread)
+
+
 def meet_current() -> None:
     """For a thread's first call of a hook. Those of Qt, Cocoa or an audio callback are seen in no other way."""
     global _has_met_stranger
-    ident = threading.get_ident()
-    thread = next((each for each in threading.enumerate() if each.ident == ident), None)
-    if thread is not None and type(thread).__name__ != "_DummyThread":
+    if (thread := _listed_current()) is not None and type(thread).__name__ != "_DummyThread":
         _has_met_stranger |= is_housekeeper(thread)
     elif is_in_backward():
-        _autograds.add(ident)
+        _autograds.add(threading.get_ident())
     else:
         _has_met_stranger = True
     current.is_known = True

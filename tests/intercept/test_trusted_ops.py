@@ -11,7 +11,7 @@ import dispatchguard
 from dispatchguard._torch import registration
 from dispatchguard.backend import BACKENDS
 from dispatchguard.intercept import threads
-from dispatchguard.intercept.hooks import quiet
+from dispatchguard.intercept.hooks import call_sites, quiet
 from dispatchguard.intercept.hooks.demand import Demand, Level, plan
 from dispatchguard.intercept.hooks.table import table_for
 from dispatchguard.policy.policy import policy_for
@@ -23,14 +23,20 @@ def table(device, no_live_tensors, monkeypatch):
     """Of a program that settles after a few calls."""
     monkeypatch.setattr(quiet, "QUIET_CALLS", 10)
     monkeypatch.setattr(threads, "has_others", lambda: False)  # an earlier test may have left one
+    monkeypatch.setattr(call_sites, "_monitoring", None)  # as before Python 3.12; test_call_sites.py has the rest
     yield table_for(BACKENDS[device].dispatch_key)
     dispatchguard.disable()
 
 
-def settle(*steps):
+def settle(table, *steps):
     for _ in range(30):
         for step in steps:
             step()
+    return table.demand
+
+
+def is_hooked(demand, name):
+    return plan(demand, name).level is not Level.NONE
 
 
 def demand_for(release, **facts):
@@ -49,6 +55,13 @@ def demand_for(release, **facts):
         (demand_for("2.11.0"), "aten::mul.Tensor", Level.FULL),
         (demand_for("2.16.0"), "aten::sum.dim_IntList", Level.LIGHT),
         (demand_for("2.16.0"), "aten::mm", Level.FULL),
+        (demand_for("2.16.0"), "aten::empty_strided", Level.FULL),
+        (demand_for("2.16.0"), "aten::_to_copy", Level.SHORTCUT),
+        (demand_for("2.16.0", sees_calls=True), "aten::empty_strided", Level.NONE),
+        (demand_for("2.16.0", sees_calls=True), "aten::sum.dim_IntList", Level.NONE),
+        (demand_for("2.13.0", sees_calls=True), "aten::sum.dim_IntList", Level.FULL),
+        (demand_for("2.13.0", sees_calls=True), "aten::mul.Tensor", Level.LIGHT),
+        (demand_for("2.16.0", sees_calls=True, has_threads=True), "aten::empty_strided", Level.FULL),
         (demand_for("2.16.0"), "aten::view", Level.NONE),
         (demand_for("2.16.0", quiet=frozenset()), "aten::tanh", Level.FULL),
         (demand_for("2.16.0", trusts=False), "aten::tanh", Level.FULL),
@@ -69,10 +82,9 @@ def test_a_trusted_op_gets_its_hook_back_when_the_program_moves_on(table, device
     breaks("tanh", how="wrong if strided")
     x = sample(3, 4, device=device)
     dispatchguard.enable()
-    settle(x.tanh)
-    assert "aten::tanh" not in table.hooked_names()
+    assert not is_hooked(settle(table, x.tanh), "aten::tanh")
     x.cumsum(0)
-    settle(lambda: torch.testing.assert_close(x.T.tanh().cpu(), x.cpu().T.tanh()), x.tanh)
+    settle(table, lambda: torch.testing.assert_close(x.T.tanh().cpu(), x.cpu().T.tanh()), x.tanh)
 
 
 AFTER_SETTLING = {
@@ -93,8 +105,8 @@ def test_a_light_hook_still_meets(table, device, breaks, tmp_path, name):
     breaks("mul", how="wrong if strided")
     x = sample(3, 4, device=device) * 9
     dispatchguard.enable(rules=[pack], ignore=["mps-unsigned-arithmetic"])  # before torch 2.12 it keeps `mul` hooked
-    settle(lambda: (x * x, x.long() * x.long(), x.sum(0), x.clone().bernoulli_(0.5)))
-    assert {plan(table.demand, op).level for op in ("aten::mul.Tensor", "aten::sum.dim_IntList")} == {Level.LIGHT}
+    demand = settle(table, lambda: (x * x, x.long() * x.long(), x.sum(0), x.clone().bernoulli_(0.5)))
+    assert {plan(demand, op).level for op in ("aten::mul.Tensor", "aten::sum.dim_IntList")} == {Level.LIGHT}
     assert_like_cpu(lambda d: AFTER_SETTLING[name](x.to(d)), device)
 
 
@@ -107,7 +119,7 @@ def test_a_warm_cache_takes_no_hook_off_sooner(tmp_path):
             names = {name for table in all_tables() for name in table.hooked_names()}
             history.append(" ".join(op for op in ("tanh", "cos", "sin") if f"aten::{op}" not in names))
         look(x.cos()), look((x - x).sin()), look((x - x).sin())
-        for step in range(2300):
+        for step in range(2500):
             look(x.tanh(), x.cumsum(0) if step == 1200 else None)
         print([(at, now) for at, now in enumerate(history) if now != history[at - 1] or not at])
     """
@@ -121,8 +133,7 @@ def test_hooks_that_come_and_go_are_freed(table, device):
     x = sample(3, device=device)
     dispatchguard.enable()
     for _ in range(50):
-        settle(x.tanh, x.neg)
-        assert "aten::tanh" not in table.hooked_names()
+        assert not is_hooked(settle(table, x.tanh, x.neg), "aten::tanh")
         (thread := threading.Thread(target=int)).start()
         thread.join()
         assert "aten::tanh" in table.hooked_names()
@@ -135,7 +146,7 @@ def test_ctrl_c_at_any_moment_leaves_the_hooks_whole(table, device, key_state, c
     engine = dispatchguard.guard().engine()
     start, act = {
         "enable": (lambda: table.set_engine(None), lambda: table.set_engine(engine)),
-        "wake": (lambda: (table.set_engine(engine), settle(x.tanh)), table.note_thread),
+        "wake": (lambda: (table.set_engine(engine), settle(table, x.tanh)), table.note_thread),
         "disable": (lambda: table.set_engine(engine), lambda: table.set_engine(None)),
     }[change]
     start(), act(), start()
@@ -181,3 +192,21 @@ def key_state(table):
         return kernels, frozenset(table.hooked_names()), hasattr(vars(threading.Thread)["start"], "__wrapped__")
 
     return state
+
+
+def test_a_new_shape_after_steady_ones_brings_the_hooks_back(table, device):
+    x = sample(8, 4, device=device)
+    dispatchguard.enable()
+    assert not is_hooked(settle(table, lambda: x.cumsum(0).tanh()), "aten::tanh")
+    x[:7].cumsum(0)
+    assert is_hooked(table.demand, "aten::tanh")
+
+
+def test_a_fault_that_a_block_finds_brings_the_hook_back(table, device, breaks):
+    x = sample(8, 4, device=device)
+    dispatchguard.enable()
+    assert not is_hooked(settle(table, x.tanh), "aten::tanh")
+    breaks("tanh", how="wrong if strided")
+    with dispatchguard.guard():
+        x.T.tanh()
+    assert is_hooked(settle(table, x.tanh), "aten::tanh")

@@ -12,12 +12,15 @@ from dispatchguard.policy.policy import Policy
 _RESIZE = "aten::resize_"
 # On some devices these are composites with nothing inside that the CPU could repeat: a cast, or cuDNN's convolution.
 _COMPARED_WHOLE = frozenset({"aten::copy_", "aten::convolution", "aten::convolution_backward"})
+CONVERSION = "aten::_to_copy"
+ALLOCATING = frozenset({"aten::empty.memory_format", "aten::empty_strided"})
 
 
 class Level(Enum):
     NONE = "none"
     LIGHT = "light"  # it tells calls apart by flags and by which tensors are on the CPU
     FULL = "full"
+    SHORTCUT = "shortcut"  # it judges nothing, and leads straight to the hook of the op inside
 
 
 class Plan(NamedTuple):
@@ -36,6 +39,7 @@ class Demand(NamedTuple):
     has_threads: bool = False
     checks_all: bool = False  # verify="all"
     quiet: frozenset[str] = frozenset()  # trusted ops that have been used, and have shown nothing new for a while
+    sees_calls: bool = False  # no call has asked for a dtype for a while, and the next one will be seen in time
 
     @property
     def policies(self) -> tuple[Policy, ...]:
@@ -62,11 +66,25 @@ def plan(demand: Demand, name: str) -> Plan:
     if demand.checks_all and name in _COMPARED_WHOLE:
         return Plan(Level.FULL, "every call is compared")
     if not any(selection.is_hooked(policy, False, demand.key, name) for policy in demand.policies):
+        if (
+            name == CONVERSION
+            and demand.policy
+            and selection.is_hooked(demand.policy, False, demand.key, "aten::copy_")
+        ):
+            return Plan(Level.SHORTCUT, "it can be given a dtype, and would pass two hooks inside")
         return Plan(Level.NONE, "it launches no job of its own, or nothing is guarded")
     if demand.tracked or demand.policy is None:
         return Plan(Level.FULL, "a tensor may have a dtype that the device lacks")
     if demand.has_threads:
         return Plan(Level.FULL, "only a hook keeps a second thread out of its kernel")
+    is_quiet = name in demand.quiet or name in ALLOCATING or name in selection.INNER_ATTENTION
+    if (
+        demand.trusts
+        and demand.sees_calls
+        and is_quiet
+        and selection.is_hooked_for_arguments_alone(demand.policy, name)
+    ):
+        return Plan(Level.NONE, "it is quiet, and gets its hook back before it is given a dtype or a generator")
     if name not in demand.quiet or not may_rest(demand, name):
         return Plan(Level.FULL, "it is not trusted, a rule can match it, or it is still being checked")
     if selection.is_hooked(demand.policy, True, demand.key, name):
@@ -78,4 +96,4 @@ def names_between(before: Demand, after: Demand) -> set[str]:
     """The ops whose plans can differ between two demands of the same policies."""
     if before._replace(quiet=after.quiet) == after:
         return set(before.quiet ^ after.quiet)
-    return {_RESIZE, *before.quiet, *after.quiet}
+    return {_RESIZE, *ALLOCATING, *selection.INNER_ATTENTION, *before.quiet, *after.quiet}

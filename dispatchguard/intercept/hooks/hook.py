@@ -28,9 +28,11 @@ from dispatchguard.policy.ops.signatures import (
     key_function,
     key_source,
 )
+from dispatchguard.report.costs import count_call
 
 # A call that has been seen before runs these lines and no other Python.
 _FAST_PATH = """def generated(*args, **kwargs):
+    count_call()
     try:
         {}
         run = known(key) or by_class(key, args, kwargs)
@@ -58,7 +60,7 @@ def _fast_path_of(op: Operator, grain: Grain) -> tuple[CodeType, dict[str, Any]]
     source = _FAST_PATH.format("\n        ".join(statements))
     function = never_compiled(compile_function(source.replace(_BY_CLASS, "") if grain is PLACES else source, {}))
     helpers = {"metadata": key_function(op, EXACT), "mode_depth": mode_depth, "raise_if_from_user": raise_if_from_user}
-    return function.__code__, names | helpers | {"current": threads.current}
+    return function.__code__, names | helpers | {"current": threads.current, "count_call": count_call}
 
 
 def _counted(run: Callable[..., Any], count: Callable[[], Any]) -> Callable[..., Any]:
@@ -89,6 +91,9 @@ class Table(Protocol):
     def may_settle(self, name: str) -> bool:
         """Whether the op is trusted, and so loses its hook or its signatures once things are quiet."""
 
+    def hook_in(self, name: str) -> Hook | None:
+        """That op's hook, ready to be called, if it is in."""
+
     def refresh(self, name: str) -> None: ...
 
 
@@ -109,10 +114,10 @@ class Hook:
         is_missing = dispatch_key.startswith("SparseCsr") and not has_kernel(name, dispatch_key)
         self._original: Callable[..., Any] = (not is_missing and kernel_for(name, dispatch_key)) or self._no_kernel
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
         op = find_operator(self.name)
-        is_rewritten = self.name in TENSOR_OVERLOADS and op.has_kernel(self.key) and self.key == "MPS"
-        self._kernel = (
+        is_rewritten = self.name in TENSOR_OVERLOADS and op.has_kernel(self.key) and self.key != "PrivateUse1"
+        self.kernel = (
             partial(call_tensor_overload, self.name) if is_rewritten else partial(self._original, key_set(self.key))
         )
         code, names = _fast_path_of(op, SHAPE)
@@ -137,7 +142,7 @@ class Hook:
 
     def _slow_path(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.op is None:
-            self._prepare()
+            self.prepare()
         if mode_depth():
             # With a switched-off mode on the stack, torch sends every Python kernel's calls to the one registered last.
             # That is this hook, even once it is removed, so a Python original could never be reached.
@@ -147,11 +152,11 @@ class Hook:
             return self.redispatch(Call(self.op, args, kwargs))
         call = Call(self.op, args, kwargs).readable()
         self._table.note_call(call)
+        return self._judge(call)
+
+    def _judge(self, call: Call) -> Any:
         engine = self._table.engine_for(call)
         return self.run_cleared(call, None, None) if engine is None else engine.handle(call, self)
-
-    def note_new_signature(self) -> None:
-        """The table tells for itself what is new, since what earlier runs have checked must not count."""
 
     def run_cleared(self, call: Call, engine: Engine | None, clearance: Clearance | None) -> Any:
         engines = self._table.engines_behind(self)
@@ -168,7 +173,7 @@ class Hook:
         return self.redispatch(call) if engine is None else engine.run_on_device(call, self)
 
     def _runner(self, call: Call) -> Callable[..., Any]:
-        op, kernel = self.op, self._kernel
+        op, kernel = self.op, self.kernel
 
         def with_second_wrapped(first: Any, number: Any, **kwargs: Any) -> Any:  # as in `x * 2`
             return kernel(first, wrapped_nonzero(number) if number else wrapped_number(number), **kwargs)
@@ -181,7 +186,7 @@ class Hook:
         return with_second_wrapped if is_binary else with_any_wrapped if numbers else kernel
 
     def _retry(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
-        call = Call(self.op, args, kwargs)
+        call = Call(self.op, args, kwargs).readable()
         if _has_lost_kernel(error):
             return self._run_afresh(call)
         if (engine := self._table.engine_for(call)) is None:
@@ -199,7 +204,7 @@ class Hook:
 
     def redispatch(self, call: Call) -> Any:
         try:
-            return self._kernel(*with_wrapped_numbers(call.op, call.args), **call.kwargs)
+            return self.kernel(*with_wrapped_numbers(call.op, call.args), **call.kwargs)
         except RuntimeError as error:
             if not _has_lost_kernel(error):
                 raise

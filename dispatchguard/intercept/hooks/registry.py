@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from dispatchguard._torch.registration import Registration, kernels_listed, overriding_quietly
 from dispatchguard.intercept.hooks import sparse
-from dispatchguard.intercept.hooks.demand import Level
-from dispatchguard.intercept.hooks.hook import Hook
+from dispatchguard.intercept.hooks.conversion import ConversionHook
+from dispatchguard.intercept.hooks.demand import CONVERSION, Level
+from dispatchguard.intercept.hooks.hook import Hook, Table
 
 
 class _Slot:
@@ -25,8 +26,8 @@ class _Slot:
 class Registry:
     """Puts hooks in and takes them out. Each method may be interrupted at any line, and then called again."""
 
-    def __init__(self, dispatch_key: str, make_hook: Callable[[str, str], Hook]) -> None:
-        self._key, self._make_hook = dispatch_key, make_hook
+    def __init__(self, dispatch_key: str, table: Table) -> None:
+        self._key, self._table = dispatch_key, table
         self._slots: dict[tuple[str, str], _Slot] = {}
         self._sparse: dict[str, list[str]] | None = None  # by op, its keys for sparse tensors
         self._refusals: list[Registration] = []
@@ -44,6 +45,9 @@ class Registry:
     def hook_of(self, name: str) -> Hook | None:
         return slot.hook if (slot := self._slots.get((name, self._key))) else None
 
+    def is_in(self, name: str) -> bool:
+        return (slot := self._slots.get((name, self._key))) is not None and bool(slot.registration.is_in)
+
     def apply(self, levels: Mapping[str, Level]) -> None:
         """An op with a sparse kernel gets a hook for that too, whatever its level, while `cover_layouts` is on."""
         with overriding_quietly():
@@ -51,12 +55,22 @@ class Registry:
                 self._switch(name, self._key, level)
                 for key in (self._sparse or {}).get(name, ()):
                     self._switch(name, key, Level.FULL)
+                if name == CONVERSION:  # a sparse tensor allocates its values inside
+                    self._switch(name, f"Sparse{self._key}", level if level is Level.SHORTCUT else Level.NONE)
+        self._clear_shortcuts()
+
+    def _clear_shortcuts(self) -> None:
+        """They lead to the hooks that were in when they were made."""
+        if type(hook := self.hook_of(CONVERSION)) is ConversionHook:
+            hook.fast_path.clear()
 
     def _switch(self, name: str, key: str, level: Level) -> None:
         slot = self._slots.get((name, key))
         if level is not Level.NONE:
-            if slot is None or not slot.is_usable():
-                slot = self._slots[name, key] = _Slot(self._make_hook(name, key))
+            kind = ConversionHook if level is Level.SHORTCUT else Hook
+            if slot is None or type(slot.hook) is not kind or not slot.is_usable():
+                self._switch(name, key, Level.NONE)
+                slot = self._slots[name, key] = _Slot(kind(self._table, name, key))
             slot.hook.settle(level is Level.LIGHT)
             slot.registration.install()
         elif slot is not None and slot.registration.is_in is not False:
@@ -74,7 +88,8 @@ class Registry:
 
     def forget(self, name: str) -> None:
         """Takes the op's hooks out. The next ones will look its kernels up again."""
-        for key in (self._key, *(self._sparse or {}).get(name, ())):
+        self._clear_shortcuts()
+        for key in (self._key, f"Sparse{self._key}", f"SparseCsr{self._key}"):
             if slot := self._slots.get((name, key)):
                 slot.registration.remove()
                 slot.hook.fast_path.clear()

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
+
+import torch
 
 from dispatchguard._torch.operators import (
     EXPLICIT,
@@ -12,6 +15,7 @@ from dispatchguard._torch.operators import (
     find_operator,
     has_kernel,
     names_with_kernel,
+    overloads_of,
 )
 from dispatchguard.intercept.hooks.wrapped_numbers import TENSOR_OVERLOADS
 from dispatchguard.policy.composites import has_known_inner_ops, has_rules_of_its_own
@@ -31,6 +35,15 @@ _VIEWS = aten(
 
 # Composites that raise an error of their own for the device, before any hook inside them is reached.
 _REFUSING_COMPOSITES = aten("mode.values conj_physical_.default nanmean.out")
+
+# No hook but an allocation's would see the size that these are given.
+_ALLOCATING_FUNCTIONS = frozenset("empty empty_strided empty_permuted new new_empty new_empty_strided".split())
+# Each is called by an op that is hooked and judged with the same operands.
+INNER_ATTENTION = frozenset(
+    f"aten::_{kind}_attention_{way}" for kind in ("efficient", "flash", "cudnn") for way in ("forward", "backward")
+)
+# These give a dtype to `_to_copy` alone, or their `**` to Python code.
+_CONVERTING_FUNCTIONS = frozenset("to type tensor as_tensor new_tensor softmax log_softmax apply run_backward".split())
 
 
 def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> bool:
@@ -71,10 +84,38 @@ def _is_trusted(policy: Policy, name: str) -> bool:
     return not (policy.gaps and "dtype" in arguments) and "generator" not in arguments  # as in sum(dtype=torch.float64)
 
 
+@lru_cache(maxsize=4096)
 def needs_places_only(policy: Policy, name: str) -> bool:
     """Whether a trusted op keeps its hook for no more than a CPU operand, a `dtype` or a generator."""
     rules = (rule for rule in policy.rules_naming(*keys_of(name)) if not _is_beyond(policy, rule))
     return _is_listed_as_trusted(policy, name) and all(rule.operand and rule.operand.on_cpu is True for rule in rules)
+
+
+def is_hooked_for_arguments_alone(policy: Policy, name: str) -> bool:
+    """Whether the op needs a hook only where it is given a dtype, a generator or a size, or is called by name."""
+    packet, overload = keys_of(name)
+    has_rules = any(not _is_beyond(policy, rule) for rule in policy.rules_naming(packet, overload))
+    return not has_rules and (packet in ALLOCATIONS or name in INNER_ATTENTION or _is_listed_as_trusted(policy, name))
+
+
+def hides_its_arguments(policy: Policy, dispatch_key: str, function: str, has_keyword: bool) -> bool:
+    """Whether a call of torch's function of that name needs the hooks that are there for arguments alone.
+
+    `has_keyword`: the call may name a dtype, a device or a generator.
+    """
+    function = function.partition(".")[0]  # as in torch.ops
+    if function in _ALLOCATING_FUNCTIONS or f"aten::{function}" in INNER_ATTENTION:
+        return True
+    if not has_keyword or function in _CONVERTING_FUNCTIONS:
+        return False
+    if not hasattr(packet := getattr(torch.ops.aten, function, None), "overloads"):
+        return True
+    return any(
+        not is_hooked(policy, False, dispatch_key, op.qualified_name)
+        or _is_listed_as_trusted(policy, op.qualified_name)
+        for op in overloads_of(packet)
+        if not {"dtype", "generator"}.isdisjoint(op.arguments) and "name" not in op.overload_name.lower()
+    )
 
 
 def _is_beyond(policy: Policy, rule: Rule) -> bool:
@@ -104,6 +145,7 @@ def candidates(policies: Iterable[Policy], dispatch_key: str) -> set[str]:
         *_REFUSING_COMPOSITES,
         "aten.view",
         "aten.copy_",
+        "aten._to_copy",
         *(key for policy in policies for key in policy.named_keys),
     )
     return {*names_with_kernel(dispatch_key), *names_with_kernel("CPU"), *_overloads(keys)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
@@ -15,17 +14,18 @@ from dispatchguard._torch.registration import free_removed_kernels
 from dispatchguard._util import fork_safe_lock
 from dispatchguard.intercept import threads
 from dispatchguard.intercept.engine import Engine
-from dispatchguard.intercept.hooks.demand import Demand, candidates, may_rest, names_between, plan
+from dispatchguard.intercept.hooks import call_sites
+from dispatchguard.intercept.hooks.call_sites import Ask
+from dispatchguard.intercept.hooks.demand import ALLOCATING, Demand, candidates, may_rest, names_between, plan
 from dispatchguard.intercept.hooks.hook import Hook
 from dispatchguard.intercept.hooks.live_tensors import LiveTensorTracker
-from dispatchguard.intercept.hooks.quiet import Quiet
 from dispatchguard.intercept.hooks.registry import Registry
+from dispatchguard.intercept.hooks.settling import Settling
 from dispatchguard.intercept.hooks.watchers import Watchers
 from dispatchguard.intercept.mode import scope
-from dispatchguard.intercept.op_cache import OpCaches
+from dispatchguard.intercept.op_cache import OpCaches, on_invalidation
 from dispatchguard.intercept.state import thread
 from dispatchguard.policy.decide import gap_of
-from dispatchguard.policy.fast_path import element_limit
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import ALLOCATIONS
 from dispatchguard.policy.policy import Policy
@@ -49,9 +49,10 @@ class HookTable:
         self._met: tuple[Demand, list[Engine]] | None = self.demand, []  # what the hooks are for; None in a change
         self._unplanned: set[str] = set()  # ops whose kernels have changed since
         self._is_meeting = False
-        self._registry = Registry(dispatch_key, partial(Hook, self))
+        self._registry = Registry(dispatch_key, self)
         self._watchers = Watchers(self)
-        self._quiet = Quiet()
+        self._settling = Settling(None, self._want)
+        on_invalidation.append(lambda: self._settling.wake())
         self._on_first_use: Callable[[], object] = int
 
     @property
@@ -67,7 +68,8 @@ class HookTable:
 
         def change() -> None:
             self._keep_trackers(lambda tracker: tracker.has_live_tensors())
-            self.process_engine, self._quiet = engine, Quiet()
+            self._settling.watch(False)
+            self.process_engine, self._settling = engine, Settling(engine, self._want)
             demand = Demand(self.key, engine.policy if engine else None, has_threads=threads.has_others())
             demand = demand._replace(checks_all=engine is not None and engine.options.verify == "all")
             if engine and engine.trusts and torch.get_default_dtype() not in engine.policy.gaps:
@@ -93,11 +95,12 @@ class HookTable:
                 tracker = LiveTensorTracker(Engine(OpCaches(policy), Recorder(), self.track))
                 self._change(partial(setattr, self, "trackers", {**self.trackers, policy: tracker}))
             tracker.add(tensor)
+            self._settling.note_ask(Ask.FOR_GOOD)  # code that has made one can make another, and show nothing new
 
     def note_thread(self) -> None:
         """A second thread is about to run."""
-        self._quiet.restart()
-        self._want(has_threads=True, quiet=frozenset())
+        self._settling.quiet.restart()
+        self._want(has_threads=True, quiet=frozenset(), sees_calls=False)
 
     def end_trust(self) -> None:
         self._want(trusts=False)
@@ -107,8 +110,10 @@ class HookTable:
 
         def change() -> None:
             self._keep_trackers(lambda tracker: not tracker.is_idle())
-            quiet = self._resting(self.demand, self.demand.quiet.union(self._quiet.names()))
-            self.demand = self.demand._replace(quiet=quiet, has_threads=threads.has_others())
+            quiet = self._resting(self.demand, self.demand.quiet.union(self._settling.quiet.names()))
+            has_threads = threads.has_others()
+            sees_calls = self._settling.watch(self.demand.trusts and not (has_threads or self.trackers))
+            self.demand = self.demand._replace(quiet=quiet, has_threads=has_threads, sees_calls=sees_calls)
             self._unplanned.update(filter(self._is_unsettled, quiet))
 
         self._change(change)
@@ -127,6 +132,12 @@ class HookTable:
 
     def add_hooks(self, names: Iterable[str]) -> None:
         self._change(partial(self._unplanned.update, list(names)))
+
+    def hook_in(self, name: str) -> Hook | None:
+        hook = self._registry.hook_of(name) if self._registry.is_in(name) else None
+        if hook is not None and hook.op is None:
+            hook.prepare()
+        return hook
 
     def _forget(self, name: str) -> None:
         for engine in self.engines:
@@ -181,6 +192,7 @@ class HookTable:
             names = names_between(met[0], demand) if met and is_small else self._start_over(demand)
             self._registry.apply({name: plan(demand, name).level for name in names | unplanned})
             self._watchers.follow(bool(demand.policies) or demand.awaits_first_use, bool(demand.tracked))
+            self._settling.sites.is_resting = demand.sees_calls or bool(demand.quiet)
             self._unplanned -= unplanned
             self._met = wanted
 
@@ -210,17 +222,10 @@ class HookTable:
                 self.note_thread()
         if (engine := self.process_engine) is None or not self.demand.trusts or thread.is_in_trial():
             return
-        if call.op.packet in ALLOCATIONS:
-            # Once so large a tensor exists, even trusted ops must raise a clear error.
-            if (1 << prod(call.args[0]).bit_length()) - 1 > element_limit(engine.policy):
-                self.end_trust()
-            return
-        if engine.checker and self._quiet.is_new(call):
-            # A new kind of call suggests a new phase, so the trusted ops are hooked again to check theirs.
-            self._quiet.restart()
-            self._want(quiet=frozenset())
-        if self.may_settle(name := call.op.qualified_name):
-            self._count(name)
+        if call.op.packet in ALLOCATIONS or not self.trackers:  # else every op is hooked, and many calls come this way
+            self._settling.note_call(engine, call)
+            if self.may_settle(name := call.op.qualified_name):
+                self._count(name)
 
     def may_settle(self, name: str) -> bool:
         return may_rest(self.demand, name)
@@ -242,10 +247,11 @@ class HookTable:
 
     def count_call(self, hook: Hook) -> Callable[[], None] | None:
         is_temporary = self.process_engine is None or self.may_settle(hook.name)
+        is_temporary |= hook.name in ALLOCATING and self.demand.trusts and call_sites.is_available()
         return partial(self._count, hook.name) if is_temporary else None
 
     def _count(self, name: str) -> None:
-        if self._quiet.count(name):
+        if self._settling.quiet.count(name):
             self.remove_idle()
 
 

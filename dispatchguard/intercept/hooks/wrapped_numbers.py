@@ -1,5 +1,7 @@
 """The scalar overloads whose MPS kernels wrap their number in a device tensor, with `wrapped_scalar_tensor_mps`.
 
+CUDA's `pow` does the same.
+
 Torch asserts when it hands such a tensor to Python, so no hook inside them could run. Their own hooks call the tensor
 overload instead.
 """

@@ -19,6 +19,7 @@ from dispatchguard.policy.decide import involves_device
 from dispatchguard.policy.ops.call import NUMBERS, Call, with_wrapped_numbers
 from dispatchguard.policy.ops.roles import Role
 from dispatchguard.policy.ops.signatures import EXACT, SHAPE, KeyFunction, key_function
+from dispatchguard.report.costs import count_call
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _RESTORABLE = dispatch.AUTOCAST | dispatch.VERSION_COUNTING
@@ -43,6 +44,7 @@ class GuardMode(dispatch.QuietMode):
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
+        count_call()
         if self.choose_engine is not None:
             self.serve(self.choose_engine())
         try:

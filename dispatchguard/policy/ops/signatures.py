@@ -23,6 +23,7 @@ from torch import Tensor
 from dispatchguard._torch.dispatch import NoTorchFunction, tracing_state
 from dispatchguard._torch.operators import Argument, Operator
 from dispatchguard._torch.tensors import as_readable
+from dispatchguard.policy.ops.call import Call
 
 KeyFunction = Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
 
@@ -30,6 +31,7 @@ KeyFunction = Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
 MODES = frozenset({"reduction", "mode", "interpolation_mode", "padding_mode"})
 _FLAG_NAMES = MODES | {"dim", "groups"}
 _FLAG_TYPES = ("bool", "str", "ScalarType", "MemoryFormat", "Device", "Layout")
+_SEQUENCES = (list, tuple)  # `list | tuple` would be built at each call
 _MAX_NAMED = 4096
 _ALIGNMENT = 8  # in elements
 
@@ -90,15 +92,15 @@ def _size_class(shape: tuple[int, ...]) -> str:
 
 def _notable(number: Any) -> Any:
     """Whole numbers and halves may choose a kernel, as in `pow`. Other fractions change from step to step."""
-    if isinstance(number, list | tuple):
-        return tuple(map(_notable, number))
     if type(number) is float:
         return float if number * 2 % 1 > 0 or number != number else (number,)
+    if isinstance(number, _SEQUENCES):
+        return tuple(map(_notable, number))
     return complex if type(number) is complex else number if type(number) is not bool else str(number)
 
 
 def _number_class(number: Any) -> Any:
-    if isinstance(number, list | tuple):
+    if isinstance(number, _SEQUENCES):
         return tuple(map(_number_class, number))
     if type(number) is int:
         return _magnitude(number) if number >= 0 else -_magnitude(-number)
@@ -109,7 +111,7 @@ def _number_class(number: Any) -> Any:
 
 def _frozen(value: Any) -> Any:
     # The type too: 1, 1.0 and True are equal, and promote differently.
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else (type(value), value)
+    return tuple(map(_frozen, value)) if isinstance(value, _SEQUENCES) else (type(value), value)
 
 
 NAMES: dict[str, Any] = {
@@ -137,6 +139,20 @@ def holds_size(op: Operator) -> bool:
     """Whether the op is a factory whose signature holds the size class and rank of its result."""
     size = op.arguments.get("size")
     return op.namespace == "aten" and size is not None and size.type == "List[int]" and not op.is_view
+
+
+def shape_holds_all(call: Call) -> bool:
+    """Whether every call of this one's SHAPE has its EXACT key too: it has no offset, fraction or factory's size."""
+
+    def is_held(value: Any) -> bool:
+        if isinstance(value, _SEQUENCES):
+            return all(map(is_held, value))
+        if isinstance(value, Tensor):
+            return not value.storage_offset()
+        return type(value) not in (float, complex) and not (type(value) is int and call.op.takes_device)
+
+    with NoTorchFunction():
+        return is_held(call.args) and is_held([*call.kwargs.values()])
 
 
 @cache
@@ -179,7 +195,9 @@ def _part(op: Operator, argument: Argument, grain: Grain, facts: str, value: str
         return f"type({value})" if "number" in argument.type else None
     if grain is SIGNATURE:
         return f"number_class({value})"
-    return f"notable({value})" if "int" not in argument.type else as_tuple if is_list else value
+    if "int" in argument.type:
+        return as_tuple if is_list else value
+    return f"{value} if {value} is None or type({value}) is int else notable({value})"
 
 
 def key_source(op: Operator, grain: Grain) -> tuple[list[str], dict[str, Any]]:
