@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from dispatchguard._torch import missing_name, private
@@ -39,6 +40,12 @@ def attribute(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     except AttributeError:
         raise missing_name(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+
+
+def without_padding() -> AbstractContextManager[Any]:
+    """While it lasts, Inductor gives no buffer wider strides than its shape needs."""
+    config = sys.modules.get("torch._inductor.config")
+    return nullcontext() if config is None else config.patch(comprehensive_padding=False)
 
 
 def add_check(guard_manager: Any, holds: Callable[[Any], bool], description: str) -> None:

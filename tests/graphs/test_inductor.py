@@ -156,3 +156,13 @@ def test_cuda_graphs_do_not_capture_a_fallback(guarded):
         for seed in range(4):
             actual = compiled(sample(8, 5, device=DEVICE, seed=seed)).cpu()
             torch.testing.assert_close(actual, precise(sample(8, 5, seed=seed)))
+
+
+@needs_cuda
+def test_a_wide_product_is_not_padded_where_a_rule_would_copy_it(guarded):
+    def scores(x, weight):
+        return (x @ weight).logsumexp(-1)
+
+    with guarded() as guard:
+        check(scores, sample(64, 8), sample(8, 5003))
+    assert not guard.report.events

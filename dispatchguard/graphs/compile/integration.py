@@ -19,6 +19,7 @@ from dispatchguard.intercept.active import active_engine, tracked_policies
 from dispatchguard.policy.policy import Policy
 
 _STAMP = "_dispatchguard_stamped"
+_COMPILERS = ("fw_compiler", "bw_compiler", "inference_compiler")
 
 _lock = fork_safe_lock()
 
@@ -44,7 +45,22 @@ def _lower(lower: Callable[..., Any], _: object, args: Args, kwargs: Kwargs) -> 
         return lower(*args, **kwargs)
     from dispatchguard.graphs.compile.graph_pass import Compilation
 
+    if policy is not None and _minds_strided_products(policy):
+        kwargs = kwargs | {name: _unpadded(kwargs[name]) for name in _COMPILERS if kwargs.get(name)}
     return Compilation(policy, kept).lower(lower, args, kwargs)
+
+
+def _minds_strided_products(policy: Policy) -> bool:
+    """Inductor pads the rows of a wide product, and such a rule would then copy it on every call."""
+    return any("out" in rule.when and rule.action == "contiguous" for rule in policy.rules_naming("aten.mm.out"))
+
+
+def _unpadded(compiler: Callable[..., Any]) -> Any:
+    def compile_unpadded(compile_graph: Callable[..., Any], _: object, args: Args, kwargs: Kwargs) -> Any:
+        with dynamo.without_padding():
+            return compile_graph(*args, **kwargs)
+
+    return wrapt.FunctionWrapper(compiler, compile_unpadded)
 
 
 class _Switch:

@@ -21,6 +21,7 @@ from dispatchguard.remedies.device.recipes import (
     FLOATS,
     Declined,
     Limits,
+    as_dtype,
     functional,
     is_prescribed,
     require,
@@ -174,13 +175,18 @@ def _layer_norm_in_two_passes(call: Call, limits: Limits) -> tuple[Tensor, Tenso
     statistics_dtype = call.operands[-1].dtype
     require(features.dtype in FLOATS and statistics_dtype in (features.dtype, torch.float32))
     require(all(tensor.dtype == statistics_dtype for tensor in parameters))
-    wide, dims = features.contiguous().float(), tuple(range(-len(shape), 0))
+    wide = as_dtype(features if features.is_contiguous() else features.contiguous(), torch.float32)
+    dims = tuple(range(-len(shape), 0))
     mean = wide.mean(dims, keepdim=True)
     centred = wide - mean
-    rstd = ((centred * centred).mean(dims, keepdim=True) + call["eps"]).rsqrt()
-    result = centred * rstd if weight is None else centred * rstd * weight
-    result = result if bias is None else result + bias
-    return result.to(features.dtype).contiguous(), mean.to(statistics_dtype), rstd.to(statistics_dtype)
+    rstd = (centred * centred).mean(dims, keepdim=True).add_(call["eps"]).rsqrt_()
+    result = centred.mul_(rstd)
+    if weight is not None and bias is not None and statistics_dtype == torch.float32:
+        result = torch.addcmul(bias, result, weight)
+    else:
+        result = result if weight is None else result.mul_(weight)
+        result = result if bias is None else result.add_(bias)
+    return as_dtype(result, features.dtype), as_dtype(mean, statistics_dtype), as_dtype(rstd, statistics_dtype)
 
 
 @DECOMPOSE.register(aten("linear_backward"))

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.names import aten
-from dispatchguard.remedies.device.recipes import DECOMPOSE, FLOATS, Limits, require
+from dispatchguard.remedies.device.recipes import DECOMPOSE, FLOATS, Limits, as_dtype, require
 from dispatchguard.remedies.raw_bytes import rounded
 
 # What the last uniform number of 24 bits below 1 gives at rate 1. A lower floor would favour unlikely classes.
 _LEAST_DRAW = 2.0**-24
 _MAX_CLASSES = 1 << 24
+_LARGEST = torch.finfo(torch.float32).max
 _assert_async = torch.ops.aten._assert_async.msg
 
 
@@ -42,10 +43,10 @@ def _multinomial(call: Call, limits: Limits) -> Tensor:
     weights, count = call["self"], call["num_samples"]
     require(weights.dtype in FLOATS and weights.dim() in (1, 2) and (count == 1 or not call["replacement"]))
     require(0 < count <= weights.shape[-1] <= _MAX_CLASSES)
-    weights = weights.float()
-    is_valid = ((weights >= 0) & (weights < math.inf)).all()
+    weights = as_dtype(weights, torch.float32)
+    is_valid = (weights.clamp(0, _LARGEST) == weights).all()
     _assert_async(is_valid, "probability tensor contains either `inf`, `nan` or element < 0")
-    _assert_async((weights.sum(-1) > 0).all(), "invalid multinomial distribution (sum of probabilities <= 0)")
-    draws = torch.empty_like(weights).exponential_(generator=call["generator"]).clamp_min(_LEAST_DRAW)
+    _assert_async(weights.any(-1).all(), "invalid multinomial distribution (sum of probabilities <= 0)")
+    draws = torch.empty_like(weights).exponential_(generator=call["generator"]).clamp_min_(_LEAST_DRAW)
     scores = weights / draws
     return scores.argmax(-1, keepdim=True) if count == 1 else scores.topk(count).indices

@@ -16,6 +16,7 @@ from dispatchguard.policy.rules.schema import Entry
 from dispatchguard.remedies.substitution import take_layout
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_TAKING_EMPTY = TRANSFERS | aten("cat")
 _CASTING_TO_OUT = aten("cat clamp clamp_ hypot hypot_ tanh")
 
 
@@ -62,7 +63,7 @@ class Recipes:
 
     def apply(self, call: Call, entry: Entry, otherwise: Recipe | None = None) -> Any:
         recipe = self._by_packet.get(call.op.packet.removesuffix("_"))
-        if call.op.packet not in TRANSFERS | aten("cat") and any(tensor.numel() == 0 for tensor in call.operands):
+        if call.op.packet not in _TAKING_EMPTY and any(tensor.numel() == 0 for tensor in call.operands):
             recipe = None
         if (recipe := recipe or otherwise) is None:
             return NotImplemented
@@ -80,6 +81,11 @@ def require(condition: object) -> None:
     """What is declined runs on the CPU, which also has the right error for a caller's mistake."""
     if not condition:
         raise Declined
+
+
+def as_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Inside a remedy, even a `to` that changes nothing passes the dispatch mode."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _delivered(call: Call, result: Any) -> Any:
