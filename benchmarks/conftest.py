@@ -1,23 +1,28 @@
 """Every figure is a ratio between contenders that take turns in one run, so that the machine's load falls on all."""
 
+import fcntl
 import logging
 import os
+import platform
 import shutil
 import sys
 import tempfile
-import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
+import racing
 import torch
 
 from dispatchguard import simulator
+
+_TURNS = os.open(os.environ["BENCHMARK_TURNS"], os.O_RDONLY) if "BENCHMARK_TURNS" in os.environ else None
 
 
 def pytest_configure(config):
     os.environ["DISPATCHGUARD_CACHE"] = tempfile.mkdtemp(prefix="dispatchguard-")
     config.add_cleanup(partial(shutil.rmtree, os.environ["DISPATCHGUARD_CACHE"]))
+    _take_turn(fcntl.LOCK_SH)
     logging.getLogger("dispatchguard").setLevel(logging.ERROR)
 
 
@@ -43,31 +48,32 @@ def race(benchmark):
     The last one is the subject, which pytest-benchmark's own table shows.
     """
 
-    def run(contenders, rounds=20, tries=1, warm_ups=1):
+    def run(contenders, **options):
         pairs = {name: each if isinstance(each, tuple) else (nullcontext, each) for name, each in contenders.items()}
-        best = dict.fromkeys(pairs, float("inf"))
-        for _ in range(rounds):
-            for name, (context, function) in pairs.items():
-                with context():
-                    for _ in range(warm_ups):  # entering the context gives trusted ops their hooks back
-                        function()
-                    best[name] = min(best[name], *(_seconds(function) for _ in range(tries)))
         context, function = list(pairs.values())[-1]
-        with context():
-            benchmark.pedantic(_seconds, (function,), rounds=3, warmup_rounds=1)
+        with _turn():
+            best = racing.race(pairs, **options)
+            with context():
+                benchmark.pedantic(racing.seconds, (function,), rounds=1)
         benchmark.extra_info["seconds"] = best
         return best
 
     return run
 
 
-def _seconds(function):
-    synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else int
-    synchronize()
-    start = time.perf_counter()
-    function()
-    synchronize()
-    return time.perf_counter() - start
+@contextmanager
+def _turn():
+    _take_turn(fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        _take_turn(fcntl.LOCK_SH)
+
+
+def _take_turn(kind):
+    """Processes build and compile their models side by side. One is timed only while all the others wait."""
+    if _TURNS is not None:
+        fcntl.flock(_TURNS, kind)
 
 
 @pytest.fixture
@@ -88,9 +94,12 @@ def pytest_terminal_summary(terminalreporter, config):
 
 def pytest_benchmark_update_machine_info(config, machine_info):
     host = f"{machine_info['cpu']['brand_raw']}, {os.cpu_count()} cores, torch {torch.__version__}"
+    host += f", Python {platform.python_version()}"
     if torch.cuda.is_available():
         machine_info["dispatchguard"] = "CUDA", f"{torch.cuda.get_device_name()}; {host}"
     elif sys.platform == "darwin":
         machine_info["dispatchguard"] = "Metal", host
+    elif "standin_mps" in sys.modules:
+        machine_info["dispatchguard"] = "stand-in" + ", Python 3.11" * (sys.version_info < (3, 12)), host
     else:
-        machine_info["dispatchguard"] = "stand-in" if "standin_mps" in sys.modules else "simulator", host
+        machine_info["dispatchguard"] = "simulator", host

@@ -7,7 +7,7 @@ import pytest
 import real_models
 import torch
 from graph_models import Logits, gpt2
-from racing import enabled, repeated
+from racing import NEWEST, enabled, guard_as_for, repeated
 from support import sample
 
 import dispatchguard
@@ -80,10 +80,18 @@ def test_compiled_model_beside_unguarded(race, figure, options, workload):
             model.zero_grad()
             loss.backward()
 
-    block, process = dispatchguard.guard(**options), dispatchguard.guard(**options)
-    contexts = {"unguarded": nullcontext, "guard()": lambda: block, "enable()": partial(enabled, process)}
-    times = race(
-        {way: (context, repeated(step, 10)) for way, context in contexts.items()}, rounds=6, tries=2, warm_ups=3
-    )
-    for way in ("guard()", "enable()"):
+    block = guard_as_for(NEWEST, **options)
+    contexts = {
+        "unguarded": nullcontext,
+        "guard(), 2.16": lambda: block,
+        "enable(), 2.16": partial(enabled, guard_as_for(NEWEST, **options)),
+    }
+    if not trains and mode is None:  # other rules mean another compilation
+        contexts["enable(), 2.13"] = partial(enabled, guard_as_for("2.13.0", **options))
+    for context in contexts.values():  # compiles, before it is this process's turn
+        with context():
+            repeated(step, 3)()
+    pairs = {way: (context, repeated(step, 10)) for way, context in contexts.items()}
+    times = race(pairs, rounds=4, tries=3, warm_ups=2)
+    for way in list(contexts)[1:]:
         figure("compiled", workload, way, times[way] / times["unguarded"])

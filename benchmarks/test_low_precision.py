@@ -33,7 +33,7 @@ def _work(name, rows, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"), [("decode", 0), ("_scaled_mm", 1), ("_scaled_mm", 16), ("_int_mm", 32), ("_int_mm", 1024)]
+    ("name", "rows"), [("decode", 0), ("_scaled_mm", 1), ("_scaled_mm", 4), ("_int_mm", 32), ("_int_mm", 1024)]
 )
 def test_on_the_device_beside_a_fallback(race, figure, device, tmp_path, name, rows):
     def guard(action):
@@ -49,7 +49,7 @@ def test_on_the_device_beside_a_fallback(race, figure, device, tmp_path, name, r
     assert {event.action for event in remedy.report.events} - {"store"} == {RULES[name][1]}
 
     row = f"{name}, {rows} rows" if rows else name
-    times = race({"cpu": (lambda: fallback, work), "device": (lambda: remedy, work)}, rounds=1, tries=3)
+    times = race({"cpu": (lambda: fallback, work), "device": (lambda: remedy, work)}, rounds=1, tries=2, warm_ups=0)
     if device == "cuda":  # elsewhere the device is the CPU
         figure("low precision", row, "times faster", times["cpu"] / times["device"])
         torch.cuda.reset_peak_memory_stats()

@@ -1,31 +1,29 @@
 """What the guard adds to healthy code, warm and with default options."""
 
+import json
+import os
+import sys
+import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
 import torch
-from racing import beside_a_thread, enabled, guard_as_for
-from torch.utils._python_dispatch import TorchDispatchMode
+from racing import NEWEST, WARM, beside_a_thread, enabled, guard_as_for, shares
 from workloads import FULL_SIZE, WORKLOADS
 
 import dispatchguard
 
 TABLE = "overhead"
-NEWEST = "2.16.0"
-WARM = {"rounds": 5, "tries": 6, "warm_ups": 12}
-
-
-class EmptyMode(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
-
-
-def shares(race, work, contexts):
-    contexts = {"plain": nullcontext, "empty": EmptyMode, **contexts}
-    times = race({name: (context, work) for name, context in contexts.items()}, **WARM)
-    plain, empty = times.pop("plain"), times.pop("empty")
-    return {"empty mode / plain": empty / plain} | {name: (t - plain) / (empty - plain) for name, t in times.items()}
+IN_A_KERNEL = """
+import json, sys, threading
+sys.path[:0] = {path!r}
+from functools import partial
+from racing import *
+from workloads import WORKLOADS
+contexts = dict(guarded=partial(enabled, guard_as_for(NEWEST)))
+result = json.dumps([threading.active_count(), shares(race, partial(WORKLOADS[{name!r}], "mps"), contexts, "mps")])
+"""
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -37,14 +35,46 @@ def test_on_the_device(race, figure, device, options, name):
         "enable(), 2.16": newest,
         "2.16, with threads": partial(beside_a_thread, newest),
     }
-    for column, share in shares(race, WORKLOADS[name](device), contexts).items():
+    for column, share in shares(race, partial(WORKLOADS[name], device), contexts, device).items():
         figure(TABLE, name, column, share)
+
+
+@pytest.mark.parametrize("name", ["Llama decoding", "Qwen3 decoding, bfloat16", "Llama training"])
+def test_in_a_jupyter_kernel(benchmark, figure, name):
+    pytest.importorskip("ipykernel")
+    if not torch.backends.mps.is_built() or not (sys.platform == "darwin" or os.environ.get("STANDIN_MPS")):
+        pytest.skip("needs an mps device from the start")
+    from jupyter_client.manager import run_kernel
+
+    with run_kernel() as kernel:
+        code = IN_A_KERNEL.format(path=sys.path, name=name)
+        execute = partial(kernel.execute_interactive, code, user_expressions={"result": "result"}, timeout=600)
+        reply = benchmark.pedantic(execute, rounds=1)["content"]
+    assert reply["status"] == "ok", reply
+    threads, measured = json.loads(reply["user_expressions"]["result"]["data"]["text/plain"].strip("'"))
+    assert threads > 5
+    figure(TABLE, name, "2.16, in Jupyter", measured["guarded"])
+
+
+@pytest.mark.parametrize("way", ["guard()", "enable()"])
+@pytest.mark.parametrize("name", ["Llama decoding", "ResNet training"])
+def test_the_reports_estimate(race, figure, device, options, name, way):
+    work, guard = WORKLOADS[name](device), dispatchguard.guard(**options)
+    context, estimates = (lambda: guard) if way == "guard()" else partial(enabled, guard), []
+
+    def estimated():
+        before = guard.report.overhead.seconds
+        work()
+        estimates.append(guard.report.overhead.seconds - before)
+
+    times = race({"plain": work, "guarded": (context, estimated)}, **WARM, clock=time.process_time)
+    figure("estimate", name, way, min(filter(None, estimates)) / (times["guarded"] - times["plain"]))
 
 
 def test_on_the_cpu(race, figure, options):
     block = dispatchguard.guard(**options)
     contexts = {"guard()": lambda: block, "enable(), 2.16": partial(enabled, guard_as_for(NEWEST, **options))}
-    for column, share in shares(race, WORKLOADS["Llama decoding"]("cpu"), contexts).items():
+    for column, share in shares(race, partial(WORKLOADS["Llama decoding"], "cpu"), contexts, "cpu").items():
         figure(TABLE, "Llama decoding on the CPU", column, share)
 
 
@@ -67,6 +97,10 @@ def test_full_size(race, figure, device, options, name):
         "2.16, one float64 tensor alive": with_a_table,
     }
     work = FULL_SIZE[name](device)
-    times = race({way: (context, work) for way, context in contexts.items()}, rounds=4, tries=4, warm_ups=8)
+    for context in contexts.values():  # the checks, before it is this process's turn
+        with context():
+            work()
+    warm_ups = 2 if "decoding" in name else 12
+    times = race({way: (context, work) for way, context in contexts.items()}, rounds=3, tries=5, warm_ups=warm_ups)
     for way in list(contexts)[1:]:
         figure("full-size", name, way, times[way] / times["plain"])

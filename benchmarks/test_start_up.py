@@ -6,8 +6,7 @@ import sys
 
 import pytest
 import torch
-from racing import repeated
-from test_overhead import EmptyMode
+from racing import EmptyMode, repeated
 
 import dispatchguard
 from dispatchguard import simulator

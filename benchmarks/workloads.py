@@ -46,6 +46,23 @@ def decoding(name, mode=torch.no_grad, dtype=torch.float32):
     return build
 
 
+def endless_decoding(device):
+    """Each call goes on from the last, so every step has a length that no step has had."""
+    with torch.device(device):
+        model, token = LANGUAGE_MODELS["Llama"]().eval(), torch.arange(4)[None]
+    cache = None
+
+    @torch.no_grad()
+    def decode():
+        nonlocal token, cache
+        for _ in range(8):
+            out = model(token, past_key_values=cache, use_cache=True)
+            token, cache = out.logits[:, -1:].argmax(-1), out.past_key_values
+
+    decode.never_repeats = True
+    return decode
+
+
 def _training(model, loss):
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
 
@@ -72,6 +89,41 @@ def image_training(device):
     return _training(model, lambda: model(images, labels=labels).loss)
 
 
+def vit_training(device):
+    """Its layer norms have an `eps` of 1e-12, which a rule meets before torch 2.14."""
+    sizes = {key: _NARROW[key] for key in ("hidden_size", "num_hidden_layers", "num_attention_heads")}
+    config = transformers.ViTConfig(intermediate_size=64, image_size=8, patch_size=4, **sizes)
+    model, images = transformers.ViTForImageClassification(config).to(device), torch.ones(2, 3, 8, 8, device=device)
+    labels = torch.arange(2, device=device)
+    return _training(model, lambda: model(images, labels=labels).loss)
+
+
+def ppo(device):
+    """A rollout that samples an action at each step, which two rules meet on torch 2.13, and then one update."""
+
+    def network(outputs):
+        linear, tanh = torch.nn.Linear, torch.nn.Tanh
+        return torch.nn.Sequential(linear(4, 32), tanh(), linear(32, 32), tanh(), linear(32, outputs))
+
+    actor, critic = both = torch.nn.ModuleList([network(2), network(1)]).to(device)
+    states = torch.randn(16, 4, 4, device=device)
+
+    @torch.no_grad()
+    def act(state):
+        choices = torch.distributions.Categorical(logits=actor(state))
+        action = choices.sample()
+        return action, choices.log_prob(action), critic(state)[:, 0]
+
+    def loss():
+        actions, earlier, values = map(torch.stack, zip(*map(act, states), strict=True))
+        choices, advantages = torch.distributions.Categorical(logits=actor(states)), 1 - values
+        ratios = (choices.log_prob(actions) - earlier).exp()
+        gain = torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages) + 0.01 * choices.entropy()
+        return (critic(states) - 1).square().mean() - gain.mean()
+
+    return _training(both, loss)
+
+
 def resnet18_training(device):
     model, images = real_models.resnet18().train().to(device), torch.randn(32, 3, 224, 224, device=device)
     labels = torch.arange(32, device=device)
@@ -90,10 +142,14 @@ WORKLOADS = {
     "op: zeros": single_op(lambda x: torch.zeros(4, device=x.device)),
     "Llama decoding": decoding("Llama"),
     "Llama decoding, inference mode": decoding("Llama", torch.inference_mode),
+    "Llama decoding, bfloat16": decoding("Llama", dtype=torch.bfloat16),
+    "Llama decoding, ever new lengths": endless_decoding,
     "GPT-2 decoding": decoding("GPT-2"),
     "OPT decoding": decoding("OPT"),
     "Qwen3 decoding, bfloat16": decoding("Qwen3", dtype=torch.bfloat16),
     "Llama training": language_training("Llama"),
     "GPT-2 training": language_training("GPT-2"),
     "ResNet training": image_training,
+    "ViT training": vit_training,
+    "PPO": ppo,
 }
