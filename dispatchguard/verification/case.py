@@ -62,13 +62,13 @@ class Case:
         self._seen = Finding(self.keys.op, self.keys.signature, "wrong", self.keys.shape, location=f"{file}:{line}")
         # No bound method: a cycle would keep the user's tensors alive until the next collection.
         noting = partial(_noting, self.memory.findings, self.keys, self._seen)
-        self._examination = Examination(self.call, self.scrutiny, self.kernel, noting, self.memory.device.synchronize)
+        self.examination = Examination(self.call, self.scrutiny, self.kernel, noting, self.memory.device.synchronize)
         self._watch = thread.watch()
 
     def run_unchecked(self, conclusion: Conclusion | None, result: Any = NOT_RUN) -> Outcome:
         """Makes the user's call, unless there is its result. Without a conclusion, only this run is spared a check."""
         try:
-            result = self._examination.run_for_user(self.call) if result is NOT_RUN else result
+            result = self.examination.run_for_user(self.call) if result is NOT_RUN else result
         except Exception as error:
             return Outcome(error=error, is_untouched=False)
         keys, memory = self.keys, self.memory
@@ -84,19 +84,19 @@ class Case:
 
     def run(self) -> Outcome:
         is_proved = False
-        if not self.memory.is_settled(self.keys.layouts) and self._examination.is_small:
-            told = self._examination.rehearse()
+        if not self.memory.is_settled(self.keys.layouts) and self.examination.is_small:
+            told = self.examination.rehearse()
             if not isinstance(told, Suspicion):
                 self.memory.note_tried(self.keys, self.keys.layouts)
                 is_proved = told is True
-            elif (confirmed := self._examination.repeated(told, _REPEATS))[0] is not None:
+            elif (confirmed := self.examination.repeated(told, _REPEATS))[0] is not None:
                 return self._suspect(told, confirmed)
         return self._check(is_proved)
 
     def _check(self, is_proved: bool) -> Outcome:
-        check = self._examination.first_check(self.checks_all)
+        check = self.examination.first_check(self.checks_all)
         try:
-            trial = self._examination.first_trial(check, self.checks_all)
+            trial = self.examination.first_trial(check, self.checks_all)
         except Exception as error:
             if check.is_beside and "out of memory" in str(error):
                 return self.run_unchecked(("inconclusive", FAILED))
@@ -112,14 +112,14 @@ class Case:
             return self.run_unchecked(("inconclusive" if obstacle is FAILED else "unchecked", obstacle), result)
         if self.call.op.packet in _FILLS and not check.is_beside and not trial.is_conclusive:
             return self.run_unchecked(("unchecked", FILLS_WITH_ZEROS), result)
-        stand_ins = None if is_proved else self._examination.stand_ins_for(trial)
+        stand_ins = None if is_proved else self.examination.stand_ins_for(trial)
         is_proved = is_proved or trial.is_conclusive
         conclusion: Conclusion = ("healthy", "") if is_proved else ("inconclusive", PROVES_LITTLE)
         if stand_ins and stand_ins.is_possible and trial.is_sliced and not uses_randomness(self.call):
             result = NOT_RUN  # making it again is cheaper than holding two large results
         del check, trial
         if stand_ins is not None:
-            if isinstance(told := self._examination.on_own_values(stand_ins), Suspicion):
+            if isinstance(told := self.examination.on_own_values(stand_ins), Suspicion):
                 return self._suspect(told)
             if told is not None:
                 untold: Conclusion = ("unchecked", NO_VALUES_TELL) if stand_ins.replaces_all else conclusion
@@ -127,7 +127,7 @@ class Case:
             elif stand_ins.is_too_large:
                 conclusion = "inconclusive", PROVES_LITTLE
         if not self.memory.is_settled(self.keys.family) and large_values.is_worth_trying(self.call):
-            if isinstance(was_tried := self._examination.on_large_values(), Suspicion):
+            if isinstance(was_tried := self.examination.on_large_values(), Suspicion):
                 return self._suspect(was_tried)
             if was_tried:
                 self.memory.note_tried(self.keys, self.keys.family)
@@ -140,7 +140,7 @@ class Case:
         return thread.run_as_own(partial(hand_over, self.call, trial.ran, trial.result)) if self.checks_all else NOT_RUN
 
     def _suspect(self, suspicion: Suspicion, repeat: Repeat | None = None) -> Outcome:
-        examination, keys, memory = self._examination, self.keys, self.memory
+        examination, keys, memory = self.examination, self.keys, self.memory
         confirmed, agreed, runs = repeat or examination.repeated(
             suspicion, _REPEATS_FOR_ALL if self.checks_all else _REPEATS
         )
@@ -170,7 +170,7 @@ class Case:
 
     def retry(self, fault: Finding) -> Outcome | None:
         """Tries a fault of an earlier run on the guard's own values. None: it has gone, and is lifted."""
-        examination = self._examination
+        examination = self.examination
         examination.scrutiny = Scrutiny() if fault.is_subtle else examination.scrutiny
         self.memory.problems[fault.key] = ""
         for _ in range(_PASSES_TO_LIFT):

@@ -23,7 +23,7 @@ from dispatchguard.policy.policy import OpRules
 from dispatchguard.remedies import raw_bytes
 from dispatchguard.remedies.cpu.fallback import cpu_kernel, transfer_for
 from dispatchguard.remedies.cpu.rng import uses_randomness
-from dispatchguard.verification import sampling, tolerances
+from dispatchguard.verification import proof, sampling, tolerances
 from dispatchguard.verification.comparison import (
     Comparison,
     has_same_bytes,
@@ -42,7 +42,7 @@ _WHOLE_COMPOSITES = frozenset({"aten.convolution", "aten.convolution_backward"})
 _UNINITIALISED = re.compile(r"empty|resize")
 # Above this, a tensor that is only overwritten gets no private copy, and the memory around a view is not compared.
 MAX_COPIED_ELEMENTS = 1 << 22
-_MOST_DRAWS, _WANTED_DRAWS = 64, 256
+_MOST_REPEATS = 32  # of a small random draw
 
 TOO_LARGE = "it is too large, and has no dimension to cut along"
 FAILED = "the check failed"
@@ -213,20 +213,22 @@ class CrossCheck:
         return not has_same_bytes(before, after)
 
     def draw_more(self, kernel: Kernel, trial: Trial) -> None:
-        """A tiny draw says nothing of a distribution, so it is repeated from a generator of the check's own."""
+        """A small draw says little of a distribution, so it is repeated from a generator of the check's own."""
         if not uses_randomness(self.call) or "generator" not in self.call.op.arguments or not trial.comparisons:
             return
-        if trial.problem or trial.is_sliced or trial.is_conclusive:
+        if trial.problem or trial.is_sliced:
             return
 
         def draw() -> None:
             comparison, count = trial.comparisons[0], outputs_of(trial.ran, trial.result)[0].numel()
-            seeds = range(min(-(-_WANTED_DRAWS // count), _MOST_DRAWS))
+            if not 0 < count < tolerances.MAX_DRAWS // 2:
+                return
+            seeds = range(min(tolerances.MAX_DRAWS // count, _MOST_REPEATS))
             call = with_own_generator(copied(self.call, lambda argument, _: is_written(self.call, argument))[0])
             draws: Any = [host_tensor(outputs_of(call, kernel(call))[0].clone()) for _ in seeds]
             expected = torch.stack(list(map(comparison.draws, seeds)))
             trial.problem = tolerances.distribution_difference(torch.stack(draws), expected)
-            trial.has_many_draws = True
+            trial.has_many_draws = proof.tells(expected)
 
         own(self.call, draw)
 

@@ -60,6 +60,7 @@ class Examination:
         self.call, self.scrutiny, self._kernel, self._noting = call, scrutiny, kernel, noting
         self._skip = thread.own_work().rule_ids
         self._wait = wait
+        self.users_seconds = 0.0  # the longest run, which compiled the kernel as the user's own call would have
 
     @property
     def is_small(self) -> bool:
@@ -68,15 +69,19 @@ class Examination:
         return sum(reach) <= sampling.WHOLE_ELEMENTS
 
     def run_for_user(self, call: Call) -> Any:
-        with self._noting(""):
-            result = self._kernel(call)
-            self._wait()
-        return result
+        return self._run(partial(self._kernel, call), "")
 
     def run_aside(self, call: Call, kernel: Kernel | None = None, values: Values = "") -> Any:
+        work = partial(kernel or self._kernel, call)
+        return self._run(partial(thread.run_as_own, work, self._skip, guarded=True, trial=True), values)
+
+    def _run(self, work: Callable[[], Any], values: Values) -> Any:
         with self._noting(values):
-            result = thread.run_as_own(partial(kernel or self._kernel, call), self._skip, guarded=True, trial=True)
+            started = perf_counter()
+            result = work()
             self._wait()
+            if values != "large values":
+                self.users_seconds = max(self.users_seconds, perf_counter() - started)
         return result
 
     def first_check(self, keeps_writes: bool) -> CrossCheck:

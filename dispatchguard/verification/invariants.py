@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dispatchguard._torch.tensors import attention_math
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.verification.tolerances import is_inexact
+from dispatchguard.verification.tolerances import at_least, epsilon_of, far_elements, is_inexact
 
 Invariant = Callable[[Call, list[Any]], list[Any]]
 _MASKING = -6e4  # just above the least float16
@@ -68,10 +69,19 @@ def _attended(call: Call, outputs: list[Any]) -> list[Any]:
     return [outputs[0].masked_fill(rows & outputs[0].isfinite(), 0)]
 
 
+def _saved_another_result(call: Call) -> bool:
+    """Whether `out` is not the attention of these operands. The device's kernel reads it, and the CPU's does not."""
+    wide = at_least(torch.float32, call)
+    query, key, value, saved = (wide[name] for name in ("query", "key", "value", "out"))
+    options = {"is_causal": call["is_causal"], "scale": call["scale"], "enable_gqa": query.size(-3) != key.size(-3)}
+    result = attention_math(query, key, value, wide.get("attn_bias"), **options)[0]
+    return bool(far_elements(saved, result, epsilon_of([call["out"].dtype])).any())
+
+
 def has_no_one_answer(call: Call) -> bool:
     """Whether a backward op is given saved tensors that the CPU's kernel might read in another way."""
     if "attention_backward" in call.op.packet:
-        return (rows := _rows_masked_by_number(call)) is not None and bool(rows.any())
+        return ((rows := _rows_masked_by_number(call)) is not None and bool(rows.any())) or _saved_another_result(call)
     if call.op.packet == "aten.native_batch_norm_backward" and call["train"] and call["save_invstd"] is not None:
         features = call["input"].transpose(0, 1).flatten(1).double()
         inverse_deviation = (features.var(1, correction=0) + call["eps"]).rsqrt()

@@ -25,11 +25,12 @@ _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int32, torch.int64)
 _LADDER = (11.3, 17.7, 23.5, 46.5, 90.5, 130.5, 300.5, 710.5, 1500.5, 3900.5)
 _MOST_ELEMENTS, _LEAST_ELEMENTS = 1 << 12, 4
+_SPARSE = 37  # in float16 a sum of many large values overflows, and then shows nothing
 _ELEMENTWISE_LENGTH = 3 * 2 * len(_LADDER)
 # An integer that overflows is whatever the kernel makes of it, and a probability is never large.
 _OVERFLOWS_INTEGERS = re.compile(r"pow|prod|lcm|shift|square|ldexp|bincount")
 _MULTIPLIES = re.compile(r"mul|mm|mv|dot|addr|linear|conv|sum|cross|trace|_add|reduce|pool")
-_BOUNDED = re.compile(r"cross_entropy|nll_loss|logit|grid_sampler|fused_|_amp_")
+_BOUNDED = re.compile(r"cross_entropy|logit|grid_sampler|fused_|_amp_|attention_backward|lstm_mps_backward")
 # What an activation's backward op is given of its forward result is bounded too.
 _FORWARD_RESULTS = ("output", "result", "self_or_result")
 _STATISTICS = re.compile(r"running_|save_")
@@ -38,8 +39,6 @@ _STATISTICS = re.compile(r"running_|save_")
 def is_worth_trying(call: Call) -> bool:
     """Whether large values mean anything to the family."""
     if call.op.namespace != "aten" or uses_randomness(call) or call.op.writes_lists or _BOUNDED.search(call.op.packet):
-        return False
-    if "backward" in call.op.packet and not is_elementwise(call.op):
         return False
     return any(_can_be_large(call, *each) for each in call.tensors)
 
@@ -80,8 +79,8 @@ def calls_on_large_values(call: Call) -> Iterator[Call]:
     if is_reshaped:
         yield _elementwise(small, large, bool(is_product))
         return
-    yield _filled(small, large[:1])
-    if len(set(large)) > 1 and not is_product:
+    yield _filled(small, large[:1], every=_SPARSE if small.operands[0].dtype == torch.float16 else 1)
+    if (len(set(large)) > 1 or small.operands[0].dtype == torch.float16) and not is_product:
         yield _filled(small, large)
     if mask := next((name for name in MASKS if small.get(name) is not None), None):
         yield _with_masked_row(_filled(small, []), mask)
@@ -105,13 +104,14 @@ def _elementwise(call: Call, large: list[str], is_product: bool) -> Call:
     return call.map_tensors(fresh)
 
 
-def _filled(call: Call, large: list[str]) -> Call:
+def _filled(call: Call, large: list[str], every: int = 1) -> Call:
     seeds = iter(range(0, 1 << 30, 6))
 
     def fresh(argument: Argument, tensor: Tensor) -> Tensor:
         if not _can_be_large(call, argument, tensor):
             return tensor
-        values = _values(tensor.numel(), tensor.dtype, argument.name in large, next(seeds))
+        is_large = (torch.arange(tensor.numel(), device="cpu") % every == 0) & (argument.name in large)
+        values = _values(tensor.numel(), tensor.dtype, is_large, next(seeds))
         return values.view(tensor.shape).to(tensor.device)
 
     return call.map_tensors(fresh)

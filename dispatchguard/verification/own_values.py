@@ -38,7 +38,7 @@ _KEPT = re.compile(r"scale|step|found_inf|growth|boundaries|sorted_sequence|bins
 _POSITIVE = re.compile(r"var$|_sqs$|std|state_sums")
 _TAKES_PROBABILITIES = re.compile(r"binary_cross_entropy|nll_loss|logit")
 # The other backward ops read what the forward op saved, which must fit together. They get new gradients only.
-_PLAIN_BACKWARD = re.compile(r"(linear|convolution|convolution_transpose|embedding_dense)_backward")
+_PLAIN_BACKWARD = re.compile(r"(linear|convolution|convolution_transpose|embedding_dense|softmax|max_pool2d)_backward")
 _INTEGER_DATA = frozenset("self other src source values tensors mat2 input weight tensor1 tensor2 value".split())
 _COUNTS_ANYTHING = re.compile(r"nonzero|unique|masked_select|local_scalar_dense|equal|isin")
 _ACCUMULATES = re.compile(r"_add|_reduce|embedding_dense_backward")
@@ -64,7 +64,7 @@ def is_data(call: Call, argument: Argument, tensor: Tensor) -> bool:
     ):
         return False
     if "backward" in packet and not (is_elementwise(call.op) or _PLAIN_BACKWARD.search(packet)):
-        return name.startswith("grad")
+        return name.startswith("grad") or (name == "weight" and "norm_backward" in packet)
     if is_inexact(tensor.dtype):
         return True
     if name in ("mask", "condition"):

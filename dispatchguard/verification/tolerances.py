@@ -20,10 +20,10 @@ _TOLERANCES = {52: 1e-6, 23: 2e-4, 10: 1e-2, 7: 5e-2}
 _COARSEST = 0.3
 _LEAST_GROSS = 0.02
 _FALSE_ALARM_ODDS = 1e-9
-_ROUNDING_OF_DRAWS = 0.05
+_ROUNDING_OF_DRAWS = 0.01  # three times that in half precision
 _MARGIN = 8
 VARIED = 16  # fewer random draws than this say nothing
-_MAX_DRAWS = 1 << 13
+MAX_DRAWS = 1 << 14
 _TYPICAL_OF = 1021  # elements
 _WRITE_ROUNDING = 4  # steps, of a value that a small change is added to
 
@@ -54,7 +54,7 @@ def typical(tensor: Tensor) -> float:
     return 0.0
 
 
-def thinned(tensor: Tensor, count: int = _MAX_DRAWS) -> Tensor:
+def thinned(tensor: Tensor, count: int = MAX_DRAWS) -> Tensor:
     return tensor.flatten()[:: tensor.numel() // max(count, 1) | 1]
 
 
@@ -134,7 +134,8 @@ def distribution_difference(actual: Tensor, expected: Tensor) -> str | None:
         return f"every random draw is {got[0].item():.6g}"
     points = torch.cat([got, wanted])
     gap = (torch.searchsorted(got, points, right=True) - torch.searchsorted(wanted, points, right=True)).abs().max()
-    if gap / count > math.sqrt(math.log(2 / _FALSE_ALARM_ODDS) / count) + _ROUNDING_OF_DRAWS:
+    rounding = _ROUNDING_OF_DRAWS * (3 if actual.element_size() < 4 else 1)
+    if gap / count > math.sqrt(math.log(2 / _FALSE_ALARM_ODDS) / count) + rounding:
         return f"the random draws have a median of {got.median():.6g} and another distribution than the CPU's"
     return None
 

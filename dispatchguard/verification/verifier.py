@@ -112,13 +112,12 @@ class Verifier:
         started, keys = perf_counter(), Keys(call)
         with NoTorchFunction():
             is_extra = not self.is_thorough and self.memory.is_settled(keys.signature, interceptor)
+            scrutiny = self._scrutiny()
+            case = Case(call, keys, self.memory, scrutiny, self._checks_all, interceptor, kernel, remedy, self._tell)
             try:
-                case = Case(
-                    call, keys, self.memory, self._scrutiny(), self._checks_all, interceptor, kernel, remedy, self._tell
-                )
                 return self._conduct(case)
             finally:
-                self.tally.seconds += (seconds := perf_counter() - started)
+                self.tally.seconds += (seconds := perf_counter() - started - case.examination.users_seconds)
                 if is_extra:
                     self.tally.budget.charge(seconds)
                     self._note_running()
