@@ -22,3 +22,8 @@ def tracked_policies() -> list[Policy]:
 
 def is_watching() -> bool:
     return bool(active_engine() or tracked_policies())
+
+
+def may_meet_calls() -> bool:
+    """Hooks stay in for a while after the last tensor that needed them has died."""
+    return active_engine() is not None or any(table.trackers for table in all_tables())

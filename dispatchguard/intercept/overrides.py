@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dispatchguard._torch import patching, tracer
+from dispatchguard._torch import checkpoint, patching, tracer
 from dispatchguard._torch.dispatch import never_compiled
 from dispatchguard._torch.operators import IMPLICIT, find_operator
 from dispatchguard._torch.registration import Registration, kernel_for
@@ -20,8 +19,7 @@ from dispatchguard.intercept.mode import scope
 @cache
 def install(dispatch_key: str | None) -> list[Registration]:
     """Stays for good, and changes no op while nothing is guarded."""
-    patching.supply("torch.mps:_initialized", True)
-    patching.supply("torch.mps:device", lambda index: nullcontext())  # there is one GPU
+    checkpoint.restore_random_state()
     _ops_that_the_tracer_does_not_record()
     svd = find_operator("aten::linalg_svd")
     is_hand_registered = dispatch_key is not None and svd.has_kernel(dispatch_key)
@@ -30,7 +28,7 @@ def install(dispatch_key: str | None) -> list[Registration]:
 
 @cache
 def _ops_that_the_tracer_does_not_record() -> object:
-    return tracer.open_unrecorded_ops(active.is_watching)
+    return tracer.open_unrecorded_ops(active.may_meet_calls)
 
 
 @cache

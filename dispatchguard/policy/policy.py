@@ -10,7 +10,7 @@ import torch
 
 from dispatchguard._torch.operators import Operator
 from dispatchguard.errors import RuleError
-from dispatchguard.policy.ops.names import EVERY_OP, Catalogue, did_you_mean, keys_of, op_key, parse_dtype, plain
+from dispatchguard.policy.ops.names import EVERY_OP, Catalogue, aten, did_you_mean, keys_of, op_key, parse_dtype, plain
 from dispatchguard.policy.ops.roles import USUAL_PLACEHOLDERS, Role, role_of
 from dispatchguard.policy.ops.shapes import ShapeFunction, shape_function
 from dispatchguard.policy.rules.conditions import compile_rule
@@ -28,6 +28,9 @@ DEVICE_ERROR = Entry(id="device-error", reason="The device raised an error for a
 MISMATCH = Entry(id="verify", reason="The device's answer differed from the CPU's:")
 ABORTED = Entry(id="aborted", reason="An earlier run ended inside this kind of call:")
 BUILT_IN = (EMPTY, MISSING, CPU_GENERATOR, DEVICE_ERROR, MISMATCH, ABORTED)
+
+# A traced graph calls the op inside `convolution`, which takes the same arguments and some flags, so it gets its rules.
+_IN_TRACED_GRAPHS = dict.fromkeys(aten("convolution convolution.default"), aten("_convolution.default"))
 
 E = TypeVar("E", bound=Entry)
 
@@ -75,8 +78,9 @@ class Policy:
 
         self._rules_by_key: dict[str, list[int]] = {}
         for position, rule in enumerate(self.rules):
-            for name in rule.ops:
-                self._rules_by_key.setdefault(op_key(name), []).append(position)
+            for key in map(op_key, rule.ops):
+                for each in key, *_IN_TRACED_GRAPHS.get(key, ()):
+                    self._rules_by_key.setdefault(each, []).append(position)
         self.named_keys = self._rules_by_key.keys()
         self.trusted_keys = {op_key(name) for trust in self.trusts for name in trust.ops}
         self._op_rules: dict[Operator, OpRules] = {}

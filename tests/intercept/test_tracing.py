@@ -151,3 +151,27 @@ def test_without_the_guard_any_mode_loses_the_convolution(no_live_tensors):
         module = torch.jit.trace(torch.nn.Sequential(model, nn.ReLU()), x, check_trace=False)
     assert torch.equal(module(x), module(x + 100))
     assert "_convolution" not in str(module.inlined_graph)
+
+
+@pytest.mark.parametrize("gradients", [nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("action", ["cpu", "upcast"])
+def test_a_rule_on_convolution_holds_when_the_graph_is_run(protect, device, rule_file, breaks, action, gradients):
+    skip_unless_traceable(Convolutions, device)
+    x, model = sample(1, 2, 4, 4).half(), model_on(Convolutions, device).half()
+    expected, module = model(x.to(device)).cpu(), torch.jit.trace(model, x.to(device))
+    breaks("convolution", torch.float16)
+    assert not torch.allclose(module(x.to(device)).cpu(), expected, atol=1e-2)
+    rule = rule_file('ops = ["convolution"]', 'dtypes = ["float16"]', f'action = "{action}"')
+    with protect(rules=[rule], verify=False) as active, gradients():
+        torch.testing.assert_close(module(x.to(device)).cpu(), expected, atol=1e-2, rtol=0)
+    assert counts(active, action) == {"_convolution": 2, "convolution": 1}  # padding="same" is traced as another op
+
+
+def test_tracing_just_after_the_last_float64_tensor_has_died(protect, device, no_live_tensors):
+    skip_unless_traceable(Convolutions, device)
+    (first, second), model = sample(2, 1, 2, 5, 5, device=device), model_on(Convolutions, device)
+    with protect():
+        kept = first.double()
+    del kept
+    module = torch.jit.trace(model, first, check_trace=False)
+    assert torch.equal(module(second), model(second))

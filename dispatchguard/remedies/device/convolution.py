@@ -18,7 +18,7 @@ from dispatchguard.remedies.device.recipes import CHUNK, DECOMPOSE, Declined, Li
 from dispatchguard.remedies.device.slicing import chunk_ranges, filled, in_slices, most_elements
 
 
-@CHUNK.register(aten("convolution"))
+@CHUNK.register(aten("convolution _convolution.default"))
 def _convolution_in_chunks(call: Call, limits: Limits) -> Tensor:
     return _in_chunks(_spelt_out(call), limits)
 
@@ -38,7 +38,7 @@ def _in_chunks(call: Call, limits: Limits, first_dim: int = 0) -> Tensor:
     return _along(call, dim, -(-shape[dim] // 2), partial(_in_chunks, limits=for_parts, first_dim=len(shape)))
 
 
-@DECOMPOSE.register(aten("convolution"))
+@DECOMPOSE.register(aten("convolution _convolution.default"))
 def _convolution_as_product(call: Call, limits: Limits) -> Tensor:
     require(not call["transposed"])
     call, shape = _spelt_out(call), _shape(call)
