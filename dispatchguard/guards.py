@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -99,7 +100,7 @@ class Guard:
             return self
         block = Block(engine, sys._getframe(1), self, self._engine_for_other_code)
         try:
-            block.safety_net = when_with_ends(self, partial(self._leave, block))
+            block.safety_net = when_with_ends(self, partial(self._leave_unless_suspended, block))
             self.report.resume_clock()
             integration.acquire()
             block.holds_compiler = True
@@ -117,12 +118,22 @@ class Guard:
             return
         block = None
         try:
-            self._leave(block := scope.block_of(engine))
+            self._leave(block := scope.block_of(engine, sys._getframe(1)))
         except GuardError:
             raise
         except BaseException:
-            uninterrupted(partial(self._leave, block or scope.block_of(engine)))
+            uninterrupted(partial(self._leave, block or scope.block_of(engine, sys._getframe(1))))
             raise
+        if block.thread != threading.get_ident() and exception[:1] != (GeneratorExit,):
+            _warn_once(
+                "a generator moved to another thread inside `with guard():`, which does not guard it there. "
+                "Decorate it with `@guard()`, or use enable()."
+            )
+
+    def _leave_unless_suspended(self, block: Block) -> None:
+        """The collector ends a generator's `with` statement before it closes the generator, which calls `__exit__`."""
+        if not block.is_suspended():
+            self._leave(block)
 
     def _leave(self, block: Block) -> None:
         """This may be repeated."""
@@ -144,6 +155,10 @@ class Guard:
 
     def __call__(self, function: F) -> F:
         return decorated(self, function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as of a module that holds a guard, has the same options and a report of its own."""
+        return Guard, (self._device, self._options)
 
 
 def guard(

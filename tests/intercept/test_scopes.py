@@ -1,11 +1,15 @@
 """A guard's options belong to its own code, although coroutines and generators take turns on one thread."""
 
 import asyncio
+import copy
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import pytest
 import torch
-from support import counts
+from support import counts, run_on_device
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from dispatchguard import current, guard
@@ -195,3 +199,96 @@ def lent(device):
 
 def test_a_fixture_lends_its_guard(lent):
     assert (number(), current()) == (LOWERED, lent)
+
+
+def two_numbers(context):
+    with context():
+        yield number()
+        yield
+
+
+@pytest.mark.parametrize("finish", [list, lambda stream: stream.close()])
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_a_generator_may_end_on_another_thread(context, finish):
+    """As a server's streamed response does."""
+    stream = two_numbers(context)
+    assert next(stream) == LOWERED
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(finish, stream).result()
+    assert current() is None
+    with guard():
+        assert number() == EXACT
+
+
+class Collects(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient + 0 * gc.collect())
+
+
+def collect_in_an_op(device):
+    with torch.library._scoped_library("scopes_test", "DEF") as library:
+        library.define("collect(Tensor x) -> Tensor")
+        library.impl("collect", lambda x: x + 0 * gc.collect(), "CompositeExplicitAutograd")
+        torch.ops.scopes_test.collect(torch.ones(1, device=device))
+
+
+COLLECTIONS = {
+    "between ops": lambda device: gc.collect(),
+    "in a device op": collect_in_an_op,
+    "in a CPU op": lambda device: collect_in_an_op("cpu"),
+    "in a backward pass": lambda device: Collects.apply(torch.ones((), requires_grad=True)).backward(),
+}
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("where", COLLECTIONS)
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_the_collector_may_close_a_generator_at_any_moment(device, context, where):
+    cycle = [two_numbers(context)]
+    cycle.append(cycle)
+    assert next(cycle[0]) == LOWERED
+    gc.disable()
+    try:
+        del cycle
+        COLLECTIONS[where](device)
+    finally:
+        gc.enable()
+    assert current() is None
+    with guard():
+        assert number() == EXACT
+    assert torch._C._is_multithreading_enabled()
+
+
+def test_an_object_whose_call_is_a_coroutine_can_be_decorated():
+    class Handler:
+        async def __call__(self):
+            return await numbers()
+
+    assert asyncio.run(lowering()(Handler())()) == {LOWERED}
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_module_that_holds_a_used_guard_can_be_copied(copied):
+    model = torch.nn.Identity()
+    with lowering() as model.guard:
+        number()
+    with copied(model).guard:
+        assert number() == LOWERED
+
+
+def test_the_first_guard_may_be_inside_a_checkpoint():
+    child = run_on_device("""
+        from torch.utils.checkpoint import checkpoint
+
+        def layer(x):
+            with dispatchguard.guard():
+                return x * x
+
+        x = torch.full((64,), 3.0).to("mps").requires_grad_()
+        checkpoint(layer, x, use_reentrant=False).sum().backward()
+        assert x.grad.tolist() == [6] * 64
+        with dispatchguard.guard():
+            y = checkpoint(lambda x: torch.dropout(x, 0.5, True), x, use_reentrant=False)
+            assert torch.equal(torch.autograd.grad(y.sum(), x)[0] * 3, y)
+    """)
+    assert child.returncode == 0, child.stderr

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+from dispatchguard._torch.dispatch import is_in_backward
 from dispatchguard.intercept.engine import Engine
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -33,7 +35,16 @@ class Block:
         frame = _opener(caller)
         self.frame_id = id(frame)  # a plain function's frame is not kept, as that would keep its variables
         self.frame = frame if frame is not None and frame.f_code.co_flags & (_GENERATOR | _COROUTINE) else None
+        self._caller_id = id(caller) if caller.f_code.co_flags & (_GENERATOR | _COROUTINE) else None
+        self.thread, self.began_in_backward = threading.get_ident(), is_in_backward()
+        self.is_left = False  # though its mode may have had to stay
         self._mark = object()
+
+    def was_entered_by(self, resumable: FrameType) -> bool:
+        return id(resumable) == self._caller_id
+
+    def is_suspended(self) -> bool:
+        return self.frame is not None and self.frame.f_back is None  # a suspended frame has no caller
 
     def pass_on_to_tasks(self, open_blocks: Sequence[Block]) -> None:
         """Not from a generator, which shares its context with its consumer."""
@@ -41,8 +52,7 @@ class Block:
             _inherited.set(_inherited.get() & {block._mark for block in open_blocks} | {self._mark})
 
     def is_in_force(self) -> bool:
-        # A suspended frame has no caller.
-        return self.frame is None or self.frame.f_back is not None or self._mark in _inherited.get()
+        return not self.is_left and (not self.is_suspended() or self._mark in _inherited.get())
 
 
 def _opener(frame: FrameType | None) -> FrameType | None:

@@ -37,8 +37,9 @@ def decorated(context: AbstractContextManager[Any], function: F) -> F:
             except BaseException as error:
                 resume, given = inner.athrow, error
 
-    if inspect.iscoroutinefunction(function):
+    bodies = function, type(function).__call__
+    if any(map(inspect.iscoroutinefunction, bodies)):
         return cast(F, functools.wraps(function)(coroutine))
-    if inspect.isasyncgenfunction(function):
+    if any(map(inspect.isasyncgenfunction, bodies)):
         return cast(F, functools.wraps(function)(async_generator))
     return context_decorator(lambda: context, function)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import atexit
 import sys
+import threading
+import traceback
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from dispatchguard._torch import dispatch
@@ -13,6 +16,9 @@ from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.mode.blocks import Block, engine_of, innermost_of
 from dispatchguard.intercept.mode.mode import GuardMode
 from dispatchguard.intercept.state import thread
+
+# The open blocks of generators and coroutines, oldest first. Any thread may resume one, or collect it at any moment.
+_resumable: dict[Block, None] = {}
 
 
 def innermost() -> Engine | None:
@@ -39,6 +45,9 @@ def _serve(mode: GuardMode) -> bool:
 
 def open_block(block: Block) -> None:
     """Wherever this is interrupted, `close_block` undoes it."""
+    _remove_left_blocks()
+    if block.frame is not None:
+        _resumable[block] = None
     stack = dispatch.mode_stack()
     if not thread.blocks:
         thread.torch_flags = dispatch.lifts_only_cpu_tensors(), dispatch.is_multithreading_enabled()
@@ -59,8 +68,33 @@ def open_block(block: Block) -> None:
 
 def close_block(block: Block) -> None:
     """This may be repeated, and blocks may be closed in any order."""
-    if block.mode is None:
-        return
+    block.is_left = True
+    _resumable.pop(block, None)
+    if block.mode is not None and block.thread == threading.get_ident() and block not in thread.blocks:
+        _remove(block)  # which Ctrl-C cut short
+    _remove_left_blocks()
+
+
+def _remove_left_blocks() -> None:
+    """A block that was left from another thread, or in the middle of an op, stays until this comes round again."""
+    for block in thread.blocks[::-1]:
+        if block.is_left and (block.frame is None or not _is_held_by_torch(block)):
+            _remove(block)
+
+
+def _is_held_by_torch(block: Block) -> bool:
+    """Whether torch is about to pop the block's mode or to put it back, and no other block would keep it."""
+    if any(each.mode is block.mode and each is not block for each in thread.blocks):
+        return False
+    if block.mode not in dispatch.mode_stack() or dispatch.is_in_backward() > block.began_in_backward:
+        return True
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(
+        frame.f_code.co_name == "__torch_dispatch__" and frame.f_locals.get("self") is block.mode for frame in frames
+    )
+
+
+def _remove(block: Block) -> None:
     thread.blocks = [each for each in thread.blocks if each is not block]
     if not _serve(block.mode):
         dispatch.set_mode_stack([mode for mode in dispatch.mode_stack() if mode is not block.mode])
@@ -68,11 +102,17 @@ def close_block(block: Block) -> None:
         _switch_thread(*thread.torch_flags)
 
 
-def block_of(engine: Engine) -> Block:
+def block_of(engine: Engine, caller: FrameType) -> Block:
     """The one that the running code entered, since several coroutines may be inside one guard."""
-    if not (blocks := [each for each in thread.blocks if each.engine is engine]):
-        raise GuardError("A guard must be left on the thread that entered it. To cover many threads, use enable().")
-    return innermost_of(blocks) or blocks[-1]
+    resumable = [each for each in list(_resumable) if each.engine is engine]
+    if blocks := [each for each in resumable if each.was_entered_by(caller)]:
+        return blocks[-1]
+    if blocks := [each for each in thread.blocks if each.engine is engine and not each.is_left]:
+        return innermost_of(blocks) or blocks[-1]
+    running = [frame for frame, _ in traceback.walk_stack(caller)]
+    if blocks := [each for each in resumable if each.frame in running]:
+        return blocks[-1]
+    raise GuardError("A guard must be left on the thread that entered it. To cover many threads, use enable().")
 
 
 def enter(engine: Engine) -> None:
@@ -85,7 +125,7 @@ def enter(engine: Engine) -> None:
 
 
 def leave(engine: Engine) -> None:
-    close_block(block_of(engine))
+    close_block(block_of(engine, sys._getframe(1)))
 
 
 @atexit.register
