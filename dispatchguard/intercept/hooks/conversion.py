@@ -64,7 +64,8 @@ class ConversionHook(Hook):
         if copying is None or not is_plain or (device is not None and device.type not in ("cpu", name)):
             return as_it_is
         copy, given = copying.function, {key: value for key, value in options.items() if key != "layout"}
-        allocate = partial(kernel_for("aten::empty_like", "CPU"), key_set(self.key), **given)  # type: ignore[arg-type]
+        empty_like: Any = kernel_for("aten::empty_like", "CPU")  # one composite serves every device
+        allocate = partial(empty_like, key_set(self.key), **given)
         if (hook := self._table.hook_in("aten::empty_strided")) and (device is None or device.type != "cpu"):
             allocate = _past_the_hook(hook.kernel, allocate, options["dtype"], device)
 
