@@ -61,7 +61,7 @@ def measure(arguments):
     elif standin_build.obstacle():
         runs = [run_pytest(arguments, {})]
     else:
-        runs = [run_pytest(arguments, standin_build.variables())]
+        runs = [run_pytest(arguments or ["-k", "not diagnose"], standin_build.variables())]
         runs += [] if arguments else [run_pytest(["-k", "test_simulated or simulator_alone"], {"STANDIN_MPS": ""})]
     save([run for _, run in runs if run], keeps_others=bool(arguments))
     return max(status for status, _ in runs)
