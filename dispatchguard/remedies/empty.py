@@ -50,6 +50,8 @@ def short_circuit(call: Call, transfer: HostTransfer) -> Any:
         return run_on_cpu(call, transfer)
     refuse_mixed_devices(call, transfer.device)
     name = call.op.packet.removeprefix("aten.").removesuffix("_")
+    if call.op.name == "aten.zeros.default" and call["dtype"] is torch.float32 and _is_plain_factory(call):
+        return torch.empty(call["size"], dtype=torch.float32, device=transfer.device)  # an empty cache's gradient
     has_out = any(argument.is_out for argument in call.op.written)
     if name.startswith("_fused_") and call.op.written and not call.op.result_count:
         return RunGuarded(partial(_step_of_the_rest, call))
@@ -65,6 +67,10 @@ def short_circuit(call: Call, transfer: HostTransfer) -> Any:
         return RunGuarded(partial(_scaled_self, call, _on_zeros(call, transfer).shape))
     placeholders = _zero_placeholders(call) if _is_value_free(call, name) else {}
     return run_on_cpu(call, transfer, _cpu_reference, placeholders)
+
+
+def _is_plain_factory(call: Call) -> bool:
+    return call["layout"] in (None, torch.strided) and not call["pin_memory"]
 
 
 def _is_value_free(call: Call, name: str) -> bool:
