@@ -30,7 +30,7 @@ INTERCEPTORS = ("mode", "hooks")  # guard() and enable()
 _THRESHOLD_HOMES = ("dispatchguard.remedies", "dispatchguard.verification")
 _LEAST_THRESHOLD, _SMALL = 1 << 14, 32
 _SMALL_BY_NAME = {"CHUNK_BYTES": 256, "TARGET_ELEMENTS": 16, "MAX_ELEMENTS": 256}
-_NOT_THRESHOLDS = {"_MAX_BYTES", "MAX_BYTES", "_MAX_KEYS", "_MAX_PASSES", "MAX_OFFSET"}
+_NOT_THRESHOLDS = {"_MAX_BYTES", "MAX_BYTES", "_MAX_KEYS", "_MAX_PASSES", "MAX_OFFSET", "MAX_DRAWS"}
 _NOT_THRESHOLDS.add("MAX_COPIED_ELEMENTS")  # the checks count on it being above any call that they try large values in
 
 
