@@ -44,7 +44,7 @@ _COUNTS_ANYTHING = re.compile(r"nonzero|unique|masked_select|local_scalar_dense|
 _ACCUMULATES = re.compile(r"_add|_reduce|embedding_dense_backward")
 _LOOKS_FOR_NAN = re.compile(r"\.is(nan|inf|posinf|neginf)|nan_to_num")
 _ORDERS = re.compile(r"\.(sort|topk|mode|_?unique)")
-_RATES = ("alpha", "value", "weight", "lr", "other", "scalar", "momentum", "scale")
+_RATES = ("alpha", "value", "weight", "lr", "other", "scalar", "scale")
 
 VARIED, AROUND_NUMBERS, ALIKE = FLAVOURS = ("varied", "around the call's numbers", "alike")
 
@@ -154,7 +154,8 @@ def _tile(elements: Tensor, pattern: Tensor) -> None:
 def _with_telling_rates(call: Call, is_inconclusive: bool) -> Call:
     """A rate of zero changes nothing, and a tiny one too little to tell from rounding."""
     changes: dict[str, Any] = {}
-    for name in _RATES if call.op.namespace == "aten" else ():
+    # An optimizer's momentum is no mere rate: with one, its kernel wants buffers.
+    for name in (*_RATES, *["momentum"] * ("norm" in call.op.packet)) if call.op.namespace == "aten" else ():
         rate = call.get(name)
         is_tiny = is_inconclusive and type(rate) is float and abs(rate) <= 1
         if type(rate) in (int, float) and (
