@@ -156,12 +156,14 @@ def untraced(function: F) -> F:
     """Hides the function from torch.jit.trace, which records each size that is read and each op."""
 
     def run(*args: Any) -> Any:
-        if (trace := tracing_state()) is None:
-            return function(*args)
+        trace = tracing_state()
         try:
-            _switch_tracing(None)
+            if trace is not None:
+                _switch_tracing(None)
             return function(*args)
         finally:
-            _switch_tracing(trace)
+            if trace is not None:
+                _switch_tracing(trace)
+            del args  # an error among them may be the one that is raised, whose traceback holds this frame
 
     return cast(F, run)

@@ -168,9 +168,12 @@ class Engine:
         finally:
             thread.under_check = outer
         if error is not None:
-            result = self.retry_on_cpu(call, interceptor, error, is_untouched)
-            self.checker.note_refusal(call, error)
-            return result
+            try:
+                result = self.retry_on_cpu(call, interceptor, error, is_untouched)
+                self.checker.note_refusal(call, error)
+                return result
+            finally:
+                del error  # its traceback holds this frame, and that cycle would keep the user's tensors alive
         if verdict is None:
             return self.run_on_device(call, interceptor) if result is NOT_RUN else result
         if call.op.packet.startswith("aten._foreach_"):  # it will run member by member, which leaves no event
@@ -190,7 +193,10 @@ class Engine:
         work, cache = thread.own_work(), self.caches[call.op]
         with NoTorchFunction():
             if work.is_unguarded or (verdict := refusals.as_refusal(self.policy, call, error)) is None:
-                raise error
+                try:
+                    raise error
+                finally:
+                    del error  # so that a program that has run out of memory gets its tensors' memory back at once
             key = refusals.refusal_key(call, verdict)
             is_unsafe = not is_untouched and refusals.may_have_written(cache, call, verdict, error)
         if call.op.namespace == "aten" and (is_unsafe or forbids_cpu(self.options, call, verdict)):
@@ -227,7 +233,7 @@ class Engine:
             return self._move(call, interceptor, verdict)
         role, is_foreach = self.caches.judged_role(op), op.packet.startswith("aten._foreach_")
         if is_foreach and role is Role.KERNEL and entry not in self.policy.rules and op.has_kernel(EXPLICIT):
-            return interceptor.run_decomposed(call)  # so that each member is judged alone
+            return holding_ctrl_c(partial(interceptor.run_decomposed, call))  # so that each member is judged alone
         with NoTorchFunction():
             entry = (verdict := for_new_float64(self.options, self.policy, role, call, verdict)).entry
             if verdict.action in (*STOPS, "no float64") or forbids_cpu(self.options, call, verdict):

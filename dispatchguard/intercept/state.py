@@ -90,5 +90,8 @@ def came_from_user(error: BaseException) -> bool:
 
 
 def raise_if_from_user(error: Exception) -> None:
-    if came_from_user(error):
-        raise error
+    try:
+        if came_from_user(error):
+            raise error
+    finally:
+        del error  # its traceback may hold this frame, and that cycle would keep the user's tensors alive

@@ -96,3 +96,17 @@ def test_inside_a_remedy(protect, device, rule_file, remedy):
         assert x.tolist() == allowed["done"]
     assert outcomes == {"done", "undone"}
     assert counts(active, remedy)["cumsum_"]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_list_op_that_runs_member_by_member(protect, device, dtype):
+    outcomes = set()
+    with protect(verify=False):
+        for moment in count(-13, 13):  # the first round is not interrupted
+            members = [torch.zeros(2, dtype=dtype).to(device) for _ in range(3)]
+            was_interrupted = interrupted_at(moment, lambda: torch._foreach_add_(members, 1))  # noqa: B023
+            outcomes.add(tuple(member[0].item() for member in members))
+            if moment >= 0 and not was_interrupted:
+                break
+    assert outcomes == {(0, 0, 0), (1, 1, 1)}

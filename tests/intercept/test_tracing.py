@@ -175,3 +175,13 @@ def test_tracing_just_after_the_last_float64_tensor_has_died(protect, device, no
     del kept
     module = torch.jit.trace(model, first, check_trace=False)
     assert torch.equal(module(second), model(second))
+
+
+def test_a_rule_on_a_convolutions_result_holds_when_the_graph_is_run(protect, device, rule_file):
+    skip_unless_traceable(Convolutions, device)
+    model, x = nn.Conv1d(2, 2, 3), sample(1, 2, 20)
+    expected, module = model(x), torch.jit.trace(model.to(device), x.to(device))
+    lines = "result = { longest_dim = { above = 8 } }", 'action = "chunk"', "parameters = { max_extent = 4 }"
+    with protect(rules=[rule_file('ops = ["convolution"]', *lines)]) as active:
+        torch.testing.assert_close(module(x.to(device)).cpu(), expected)
+    assert counts(active, "chunk") == {"_convolution": 1}

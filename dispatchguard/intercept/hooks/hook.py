@@ -28,6 +28,7 @@ from dispatchguard.policy.ops.signatures import (
     key_function,
     key_source,
 )
+from dispatchguard.remedies.substitution import holding_ctrl_c
 from dispatchguard.report.costs import count_call
 
 # A call that has been seen before runs these lines and no other Python.
@@ -65,6 +66,10 @@ def _fast_path_of(op: Operator, grain: Grain) -> tuple[CodeType, dict[str, Any]]
 
 def _counted(run: Callable[..., Any], count: Callable[[], Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: count() or run(*args, **kwargs)
+
+
+def _whole(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return holding_ctrl_c(partial(kernel, *args, **kwargs))
 
 
 def _has_lost_kernel(error: Exception) -> bool:
@@ -120,6 +125,8 @@ class Hook:
         self.kernel = (
             partial(call_tensor_overload, self.name) if is_rewritten else partial(self._original, key_set(self.key))
         )
+        if op.writes_lists and not op.has_kernel(self.key):  # it runs member by member
+            self.kernel = partial(_whole, self.kernel)
         code, names = _fast_path_of(op, SHAPE)
         path = self.fast_path
         self.function.__globals__.update(names, known=path.get, by_class=path.by_class, retry=self._retry)
@@ -189,9 +196,12 @@ class Hook:
         call = Call(self.op, args, kwargs).readable()
         if _has_lost_kernel(error):
             return self._run_afresh(call)
-        if (engine := self._table.engine_for(call)) is None:
-            raise error
-        return engine.retry_on_cpu(call, self, error)
+        try:
+            if (engine := self._table.engine_for(call)) is None:
+                raise error
+            return engine.retry_on_cpu(call, self, error)
+        finally:
+            del error  # its traceback may hold this frame, and that cycle would keep the user's tensors alive
 
     def _run_afresh(self, call: Call) -> Any:
         """The library that registered the original kernel is gone."""

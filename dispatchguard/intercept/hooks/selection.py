@@ -66,11 +66,17 @@ def is_hooked(policy: Policy, trusts: bool, dispatch_key: str, name: str) -> boo
             return True
     if is_trusted:
         return False
+    if _writes_members(packet):
+        return True  # Ctrl-C must not strike in the hook of one of its members
     if packet in ALLOCATIONS:
         return has_own_kernel and bool(policy.gaps or policy.limits)
     if packet in TRANSFERS:
         return has_own_kernel or (overload == "aten.copy_.default" and bool(policy.gaps or policy.limits))
     return has_own_kernel or packet in SIZED_OPS or overload in _REFUSING_COMPOSITES or has_kernel(name, "CPU")
+
+
+def _writes_members(packet: str) -> bool:
+    return packet.startswith("aten._foreach_") and packet.endswith("_")
 
 
 def _is_listed_as_trusted(policy: Policy, name: str) -> bool:
@@ -148,4 +154,5 @@ def candidates(policies: Iterable[Policy], dispatch_key: str) -> set[str]:
         "aten._to_copy",
         *(key for policy in policies for key in policy.named_keys),
     )
-    return {*names_with_kernel(dispatch_key), *names_with_kernel("CPU"), *_overloads(keys)}
+    lists = (name for name in all_operator_names() if _writes_members(keys_of(name)[0]))
+    return {*names_with_kernel(dispatch_key), *names_with_kernel("CPU"), *_overloads(keys), *lists}

@@ -19,6 +19,7 @@ from dispatchguard.policy.decide import involves_device
 from dispatchguard.policy.ops.call import NUMBERS, Call, with_wrapped_numbers
 from dispatchguard.policy.ops.roles import Role
 from dispatchguard.policy.ops.signatures import EXACT, SHAPE, KeyFunction, key_function
+from dispatchguard.remedies.substitution import holding_ctrl_c
 from dispatchguard.report.costs import count_call
 
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -126,6 +127,8 @@ class GuardMode(dispatch.QuietMode):
         role = self.engine.caches[call.op].rules.role
         is_implicit = role is Role.COMPOSITE_IMPLICIT
         if role in _COMPOSITES and _may_use_device(call):
+            if call.op.writes_lists:  # member by member
+                return holding_ctrl_c(partial(self.run_decomposed, call, is_implicit))
             return self.run_decomposed(call, is_implicit)
         if not is_implicit and not call.op.writes_lists:
             return call.run()

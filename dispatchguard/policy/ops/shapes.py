@@ -138,7 +138,7 @@ _SIZED: dict[str, ShapeFunction] = {
     "im2col": _im2col,
     "col2im": _col2im,
     "pixel_shuffle": _pixel_shuffle,
-    "convolution": _convolution,
+    **_each("convolution _convolution", _convolution),
     "repeat_interleave": _one_dim("output_size"),
     "histc": _one_dim("bins"),
     "bincount": lambda call: (max(call["minlength"], 1),),  # at least
