@@ -122,9 +122,13 @@ class Hook:
     def prepare(self) -> None:
         op = find_operator(self.name)
         is_rewritten = self.name in TENSOR_OVERLOADS and op.has_kernel(self.key) and self.key != "PrivateUse1"
-        self.kernel = (
+        self.kernel: Callable[..., Any] = (
             partial(call_tensor_overload, self.name) if is_rewritten else partial(self._original, key_set(self.key))
         )
+        is_nested = self.name == "aten::convolution" and self.key == "MPS" and not op.has_kernel(self.key)
+        if is_nested and (inner := self._table.hook_in("aten::_convolution")):
+            # That hook is for traced graphs, and need not judge this call again. The four flags are cuDNN's.
+            self.kernel = lambda *args: inner.kernel(*args, False, False, False, False)
         if op.writes_lists and not op.has_kernel(self.key):  # it runs member by member
             self.kernel = partial(_whole, self.kernel)
         code, names = _fast_path_of(op, SHAPE)
