@@ -27,6 +27,7 @@ Geometry = tuple[torch.dtype, Any, torch.Size, tuple[int, ...], bool, bool]
 
 _MAC_ONLY = "a C function behind torch.mps or torch.backends.mps, which only a Mac build implements"
 _ACCELERATOR = "torch.accelerator asks the device's C++ guard or allocator, which Python cannot supply"
+_WORKER = "a DataLoader would wait for ever for a batch that its worker cannot send"
 
 # Every attribute of torch that the simulator sets, for good: its path under `torch`, and why.
 PATCHES = {
@@ -36,6 +37,8 @@ PATCHES = {
     "new_storage": ("UntypedStorage.__new__", "torch.load allocates through the device's allocator, and there is none"),
     "resize_storage": ("UntypedStorage.resize_", "it needs the device's allocator too"),
     "run_backward": ("autograd._engine_run_backward", "backward must stay on the calling thread, and keep its error"),
+    "fetch_indexed": ("utils.data._utils.fetch._MapDatasetFetcher.fetch", _WORKER),
+    "fetch_iterated": ("utils.data._utils.fetch._IterableDatasetFetcher.fetch", _WORKER),
     "amp_dtypes": ("mps.get_amp_supported_dtype", "torch.autocast asks this of a custom device's module"),
     "manual_seed_all": ("mps.manual_seed_all", "torch.manual_seed asks this of a custom device's module"),
     "current_stream": ("mps.current_stream", "from torch 2.16, events ask for a stream"),

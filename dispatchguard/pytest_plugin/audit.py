@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Generator
 from contextlib import ExitStack
@@ -18,6 +19,8 @@ from dispatchguard.pytest_plugin.findings import Finding, Kind
 from dispatchguard.pytest_plugin.source import Project
 from dispatchguard.pytest_plugin.watcher import Watcher
 from dispatchguard.report.layout import counted
+
+_UNEXPECTED_PASS = re.compile(r"\[XPASS\(strict\)\]|(E +)?(Failed: )?Unexpected success")
 
 
 class Runner:
@@ -68,6 +71,8 @@ class Runner:
                 report.outcome, report.wasxfail = "skipped", f"comes of the default device: {found.reason}"
             elif found.kind == Kind.NOT_SIMULATED:
                 report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1] or 0, found.reason)
+        if report.failed and _UNEXPECTED_PASS.match(str(report.longrepr)) and self.watcher.has_findings():
+            report.outcome, report.wasxfail = "skipped", "it passes only under the guard"
         if call.when == "teardown":
             report.dispatchguard_audit = {
                 "reached": self.watcher.reached_device(),
@@ -91,6 +96,7 @@ class Judge:
         self._known: baseline.Baseline = baseline.load(self._path) if self._path and is_read else Counter()
         self._tests_of: dict[Finding, set[str]] = defaultdict(set)
         self._ran: set[str] = set()
+        self._finished: set[str] = set()
         self._reached: set[str] = set()
         self._verdict: list[str] = []
         self._has_failed = False
@@ -100,6 +106,7 @@ class Judge:
             self._ran.add(report.nodeid)
         if (news := getattr(report, "dispatchguard_audit", None)) is None:
             return
+        self._finished.add(report.nodeid)
         if news["reached"] and report.nodeid in self._ran:
             self._reached.add(report.nodeid)
         for row in news["outside"]:
@@ -132,7 +139,8 @@ class Judge:
 
     def _update(self, found: baseline.Baseline, session: pytest.Session) -> None:
         assert self._path is not None
-        if not _ran_everything(session):  # the other tests may still meet these
+        # The other tests may still meet these.
+        if len(self._finished) < session.testscollected or not _ran_everything(session):
             found |= Counter({key: lines for key, lines in self._known.items() if self._runner.project.still_has(key)})
         try:
             baseline.save(found, self._path)
@@ -163,6 +171,7 @@ def _baseline_path(config: pytest.Config) -> Path | None:
 
 def _ran_everything(session: pytest.Session) -> bool:
     config = session.config
-    is_narrowed = any(config.getoption(name, None) for name in ("keyword", "markexpr", "deselect", "lf", "stepwise"))
+    filters = "keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise"
+    is_narrowed = any(config.getoption(name, None) for name in filters)
     is_at_root = config.args_source != config.ArgsSource.ARGS and config.invocation_params.dir == config.rootpath
     return session.exitstatus == pytest.ExitCode.OK and is_at_root and not is_narrowed

@@ -20,6 +20,7 @@ from dispatchguard.pytest_plugin.findings import Key
 from dispatchguard.report.location import installed_name
 
 _TEST_FOLDERS = {"test", "tests", "testing"}
+_EXPECTS = re.compile(r"(assert_?)?raises(_?regex)?", re.IGNORECASE)  # pytest's, unittest's and NumPy's
 _ABOUT_A_MAC = re.compile(r"mps|float64|not currently implemented", re.IGNORECASE)
 
 
@@ -79,8 +80,8 @@ class Project:
         """The line whose `try`, `suppress` or `pytest.raises` would take the error. A test's `try` hides nothing."""
         names = {kind.__name__ for kind in type(error).__mro__}
         for line in stack[: len(self.below_tests(stack)) + 1]:
-            for statement in _statements_around(line.path, line.number):
-                if isinstance(statement, ast.With) and any(_expects(item, error, names) for item in statement.items):
+            for statement in _running_statements(line):
+                if any(_expects(call, error, names) for call in _calls_around(statement)):
                     return line
                 if not isinstance(statement, ast.Try) or self.is_test(line.path):
                     continue
@@ -124,6 +125,21 @@ def _statements_around(path: str, number: int) -> list[ast.stmt]:
     return list(within(_tree(path)))
 
 
+def _running_statements(line: Line) -> list[ast.stmt]:
+    """Those of the line's own frame, innermost first. A `try` around a definition is over when its body runs."""
+    if line.function.endswith(("<lambda>", "<genexpr>")):
+        return []
+    statements = _statements_around(line.path, line.number)[::-1]
+    return list(takewhile(lambda each: not isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef), statements))
+
+
+def _calls_around(statement: ast.stmt) -> list[ast.expr]:
+    """What may run the code for the statement: the managers of a `with`, or a call as in `assertRaises(Error, f)`."""
+    if isinstance(statement, ast.With):
+        return [item.context_expr for item in statement.items]
+    return [statement.value] if isinstance(statement, ast.Expr | ast.Assign) else []
+
+
 @lru_cache(maxsize=4096)
 def _text_of(statement: ast.stmt) -> str:
     return ast.unparse(statement).strip().partition("\n")[0]  # of an `if` or a `for`, the first line
@@ -137,17 +153,21 @@ def _recovers(statement: ast.Try, names: set[str]) -> bool:
     """A handler that may raise again is waiting for another error, such as running out of memory, unless it says so."""
     for handler in statement.handlers:
         if handler.type is None or names & _names_in([handler.type]):
-            if any(isinstance(node, ast.Raise) for node in handler.body):
+            may_leave = any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(handler))
+            if not may_leave and any(isinstance(node, ast.Raise) for node in handler.body):
                 return False
             may_raise = any(isinstance(node, ast.Raise) for node in ast.walk(handler))
             return not may_raise or bool(_ABOUT_A_MAC.search(ast.unparse(handler)))
     return False
 
 
-def _expects(item: ast.withitem, error: Exception, names: set[str]) -> bool:
-    call = item.context_expr
-    if not isinstance(call, ast.Call) or not _names_in([call.func]) & {"suppress", "raises", "assertRaises"}:
+def _expects(call: ast.expr, error: Exception, names: set[str]) -> bool:
+    if not isinstance(call, ast.Call):
         return False
-    patterns = (word.value for word in call.keywords if word.arg == "match")
+    name = getattr(call.func, "id", getattr(call.func, "attr", ""))
+    if name != "suppress" and not _EXPECTS.fullmatch(name):
+        return False
+    patterns = [word.value for word in call.keywords if word.arg in ("match", "expected_regex")]
+    patterns += call.args[1:2] if "regex" in name.lower() else []
     is_meant = all(isinstance(each, ast.Constant) and re.search(str(each.value), str(error)) for each in patterns)
-    return is_meant and bool(names & _names_in(call.args))
+    return is_meant and bool(names & _names_in(call.args if name == "suppress" else call.args[:1]))

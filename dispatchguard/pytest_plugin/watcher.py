@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 import traceback
 from collections.abc import Iterator
@@ -40,6 +41,7 @@ _LACKS = re.compile(r"The MPS simulator lacks [^.]*|getPinnedMemoryAllocator")
 _WANTS_CPU = re.compile(
     rf"{_NUMPY}|the same device|attribute 'device' do not match|device type for generator|1D CPU int64 tensor"
     r"|to be on cpu|must be a torch.ByteTensor|CPU tensors can be pinned|legacy constructor expects device"
+    r"|only available on CPU"
     r"|^assert (?=.*\bmps\b)(?=.*\bcpu\b)"
 )
 
@@ -69,6 +71,8 @@ class Watcher:
         log.setLevel(logging.ERROR)  # the summary says it all, and a test may count log records
         if default_device:
             cleanup.callback(torch.set_default_device, None)
+            if hasattr(os, "register_at_fork"):  # a Mac spawns its workers, so they start with the CPU as the default
+                os.register_at_fork(after_in_child=partial(torch.set_default_device, None))
         self.start_test()
 
     def watch(self, new: Guard) -> Guard:
@@ -88,6 +92,9 @@ class Watcher:
 
     def reached_device(self) -> bool:
         return self._saw_device or _activity() != self._activity
+
+    def has_findings(self) -> bool:
+        return any(finding.kind == Kind.FINDING for finding in self._found)
 
     def take_findings(self) -> list[Finding]:
         found, self._found = self._found, {}
@@ -149,6 +156,7 @@ class Watcher:
         """Notes a test's error if it comes of the device, in a place where the guard cannot step in."""
         frames = traceback.walk_tb(error.__traceback__)
         stack = [_line(frame, number) for frame, number in frames if is_program_code(frame)][::-1]
+        stack = [line for line in stack if not self._project.name_of(line.path).startswith("numpy/")]  # it only asked
         message = str(error)
         if not stack or not isinstance(error, Exception):
             return None

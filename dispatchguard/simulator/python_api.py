@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import itertools
+import pickle
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -38,6 +41,8 @@ def patch(mac: Mac) -> None:
         new_storage=staticmethod(wrapper("new_storage", _new_storage)),
         resize_storage=wrapper("resize_storage", _resize_storage),
         run_backward=wrapper("run_backward", workarounds.run_backward),
+        fetch_indexed=wrapper("fetch_indexed", _fetch_batch),
+        fetch_iterated=wrapper("fetch_iterated", _fetch_batch),
         amp_dtypes=lambda: [torch.bfloat16, torch.float16],
         manual_seed_all=torch.mps.manual_seed,
         is_built=True,
@@ -142,6 +147,30 @@ def _diverting(original: Any, make: Callable[[], object], default_device: str) -
 
     replacement: Any = Diverting(original.__name__, (original,), {"__module__": "torch", "__doc__": original.__doc__})
     return replacement
+
+
+class _DeviceFinder(pickle.Pickler):
+    """Visits all that a queue would send, and copies no tensor."""
+
+    has_found = False
+
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        self.has_found |= _is_mps(value)
+        return 0
+
+
+def _fetch_batch(wrapped: Callable[..., Any], _: object, args: _Args, kwargs: _Kwargs) -> Any:
+    """Raises where the loader hears of it. The worker's queue would print the error, and drop the batch."""
+    batch = wrapped(*args, **kwargs)
+    if torch.utils.data.get_worker_info() is not None:
+        finder = _DeviceFinder(io.BytesIO())
+        with suppress(Exception):  # the queue has more ways to pickle, and its own errors
+            finder.dump(batch)
+        if finder.has_found:
+            raise RuntimeError("Shared memory is only available on CPU, so a worker cannot send an mps tensor.")
+    return batch
 
 
 def _new_storage(wrapped: Callable[..., Any], _: object, args: _Args, kwargs: _Kwargs) -> Any:

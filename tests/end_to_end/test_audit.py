@@ -289,6 +289,8 @@ def test_code_stays_text_in_a_baseline(tmp_path):
         ("except RuntimeError as error: raise ValueError from error", False),
         ("except RuntimeError as error:\n if 'out of memory' not in str(error): raise", False),
         ("except RuntimeError as error:\n if 'MPS' not in str(error): raise", True),
+        ("except RuntimeError as error:\n if 'MPS' in str(error): return\n raise", True),
+        ("except RuntimeError as error:\n if 'out of memory' in str(error): return\n raise", False),
         ("finally: pass", False),
     ],
 )
@@ -297,6 +299,62 @@ def test_which_handlers_expect_a_macs_error(tmp_path, handler, is_caught):
     project, error = Project(tmp_path, ["test_*.py"]), NotImplementedError()
     assert bool(project.catcher_of(error, [Line(str(tmp_path / "lib.py"), 1, "f")])) == is_caught
     assert not project.catcher_of(error, [Line(str(tmp_path / "lib.py"), 2, "f")])
+
+
+@pytest.mark.parametrize(
+    ("text", "function", "is_caught"),
+    [
+        ("pass\nself.assertRaises(TypeError, work)", "f", True),
+        ("pass\ninfo = pytest.raises(TypeError, work)", "f", True),
+        ("pass\nself.assertRaises(KeyError, work, TypeError)", "f", False),
+        ("with self.assertRaisesRegex(TypeError, 'float64'):\n work()", "f", True),
+        ("with self.assertRaisesRegex(TypeError, 'other'):\n work()", "f", False),
+        ("try:\n later = (work() for _ in x)\nexcept TypeError: pass", "f.<locals>.<genexpr>", False),
+        ("try:\n later = lambda: work()\nexcept TypeError: pass", "<lambda>", False),
+        ("try:\n def later(): work()\nexcept Exception: pass", "later", False),
+    ],
+)
+def test_only_code_that_is_running_can_expect_an_error(tmp_path, text, function, is_caught):
+    (tmp_path / "lib.py").write_text(text)
+    stack = [Line(str(tmp_path / "lib.py"), 2, function)]
+    assert bool(Project(tmp_path, []).catcher_of(TypeError("no float64"), stack)) == is_caught
+
+
+def test_a_test_that_is_known_to_fail_on_a_mac_does_not_fail_by_passing(tmp_path):
+    tests = """import unittest
+@pytest.mark.xfail(strict=True)
+def test_known(): lib.precise(ones(3))
+@pytest.mark.xfail(strict=True)
+def test_mended(): ones(3)
+class Known(unittest.TestCase):
+    @unittest.expectedFailure
+    def test_known(self): lib.precise(ones(3))
+"""
+    _, output = audit(make_project(tmp_path, ON_DEVICE.partition("def test_")[0] + tests))
+    assert "1 failed, 2 xfailed" in output and "FAILED test_lib.py::test_mended" in output
+
+
+def test_workers_and_numpy_under_the_default_device(tmp_path):
+    tests = """import numpy, torch
+def load(data): return list(torch.utils.data.DataLoader(data, num_workers=1, timeout=30))
+def test_made_in_the_worker(): assert load([7])[0].item() == 7
+def test_on_the_device(): load(torch.ones(1, 2))
+def test_numpy(): numpy.testing.assert_allclose(torch.ones(1), [1])
+"""
+    status, output = audit(make_project(tmp_path, tests), "--dispatchguard-default-device")
+    assert status == 0 and "1 passed, 2 xfailed" in output, output
+    assert "test_lib.py:5: can't convert" in output
+
+
+@pytest.mark.parametrize(
+    ("more", "flags"), [("pytest.exit('', 0)", []), ("lib.precise(ones(3))", ["--ignore=test_z.py"])]
+)
+def test_an_update_keeps_what_the_tests_that_did_not_run_may_meet(tmp_path, more, flags):
+    head = ON_DEVICE.partition("def test_")[0]
+    make_project(tmp_path, f"{head}def test_one(): ones(1)")
+    (tmp_path / "test_z.py").write_text(f"{head}def test_more(): {more}")
+    (tmp_path / "known.toml").write_text(SAMPLE.read_text())
+    assert "Wrote 6 findings" in audit(tmp_path, KEEP, UPDATE, *flags)[1]
 
 
 def test_an_installed_library_is_named_and_not_its_test(tmp_path):
