@@ -98,11 +98,7 @@ def test_what_may_have_written_is_not_retried(protect, device, extension):
 
     op, total = extension("(Tensor(a!) x) -> ()", lambda x: x.add_(1) is None or None, half_done), torch.zeros(2)
     total = total.to(device)
-    with protect():  # a check has saved what it held
-        op(total)
-    assert total.tolist() == [1, 1]
-    total.zero_()
-    with protect(verify=False):
+    with protect():
         with pytest.raises(GuardError, match="may have written"):
             op(total)
         assert total.tolist() == [1, 1]

@@ -130,8 +130,8 @@ def test_layers_and_their_gradients(name):
 def test_an_operand_that_broadcasts_is_not_cut():
     call = call_of(aten.add.out, rand(4, 1), rand(3), out=rand(4, 3))
     assert axes_of(call) == [
-        Axis(4, {("self", 0): 0, ("out", 0): 0}, {0: 0}),
-        Axis(3, {("other", 0): 0, ("out", 0): 1}, {0: 1}),
+        Axis(4, {("self", 0): 0, ("out", 0): 0}, {0: 0}, label=-2),
+        Axis(3, {("other", 0): 0, ("out", 0): 1}, {0: 1}, label=-1),
     ]
 
 

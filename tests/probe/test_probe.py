@@ -165,7 +165,7 @@ def test_pool_outlives_an_abort_and_a_hang():
         (["--ops", "cumsun"], "did you mean 'cumsum'"),
         (["--dtypes", "flaot32"], "did you mean 'float32'"),
         (["--dtypes", "float64"], "cannot compute in float64"),
-        (["--device", "tpu"], "use mps or cuda"),
+        (["--device", "tpu"], "cannot guard device 'tpu'"),
         (["--output", "no/such/folder.toml"], "cannot write"),
     ],
 )

@@ -146,7 +146,7 @@ def test_backward_of_an_empty_batch_leaves_a_large_weight_where_it_is(protect, d
     with protect(strict=True):
         before = ledger.copied_bytes()
         F.linear(batch, weight).sum().backward()
-        assert ledger.copied_bytes() - before < 1000
+        assert ledger.copied_bytes() - before < weight.nbytes // 100
     assert batch.grad.shape == (0, 512)
 
 

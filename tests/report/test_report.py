@@ -221,13 +221,13 @@ def test_users_text_stays_text_in_html():
 
 def test_a_report_pickles_as_plain_data(protect, device):
     with protect(verify=True) as guard:
-        sample(3, device=device).double().sin()
+        sample(3, device=device).cumsum(0).double().sin()
         saved = pickle.dumps(guard.report)
     copy = pickle.loads(saved)
     assert b"torch" not in saved.replace(__file__.encode(), b"")
     assert copy.events == guard.report.events != []
     assert copy.to_dict() == pickle.loads(saved).to_dict()
     assert 0 < copy.elapsed < guard.report.elapsed
-    assert guard.report.evidence.compared > 0
+    assert copy.evidence.compared == guard.report.evidence.compared > 0
     with pytest.raises(GuardError, match="verify"):
         copy.save_rules("unwritten.toml")

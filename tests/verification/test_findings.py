@@ -156,6 +156,7 @@ ENDING = """
             {ending}
         return tuple(each.to("mps") for each in x.cpu().topk(k, *rest))
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have switched it off
     budget.FIRST_SECONDS = {seconds}
     library = torch.library.Library("aten", "IMPL")
     library.impl("topk", topk, BACKENDS["mps"].dispatch_key)
