@@ -25,7 +25,7 @@ ADVICE = (LOWER_FLOAT64, REPLACE_OP, USE_CPU)
 
 
 # What one intercepted call costs inside a model, in steps of the loop in `_seconds_per_call`. benchmarks/ checks it.
-_STEPS_PER_CALL = 100
+_STEPS_PER_CALL = 250
 
 _calls = count()
 count_call = _calls.__next__  # each interceptor calls this for each op, so it must run no Python
