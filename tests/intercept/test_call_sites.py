@@ -8,7 +8,7 @@ from functools import partial
 import numpy
 import pytest
 import torch
-from support import sample
+from support import run_on_device, sample
 from torch.utils.checkpoint import checkpoint
 
 import dispatchguard
@@ -175,3 +175,19 @@ def test_a_huge_tensor_from_a_warm_line_ends_trust(table, device, monkeypatch):
     monkeypatch.setattr(settling, "element_limit", lambda policy: 1000)
     make = lambda rows: (torch.zeros(rows, 4, device=device), table.demand.trusts)[1]  # noqa: E731
     assert run(table, sample(3, 4, device=device), [(make, 2), (make, 2), (make, 300)]) == (False, True)
+
+
+@needs_monitoring
+def test_nothing_is_watched_at_exit():
+    child = run_on_device("""
+        import sys
+        class Late:
+            def __del__(self, write=sys.stdout.write, get_tool=sys.monitoring.get_tool):
+                write(f"{get_tool(3)}")
+        dispatchguard.enable()
+        x, late = torch.ones(2).to("mps"), Late()
+        for _ in range(1500):
+            x.tanh()
+        print(sys.monitoring.get_tool(3))
+    """)
+    assert (child.stdout, child.stderr) == ("dispatchguard\nNone", "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -104,6 +105,7 @@ class HookTable:
 
     def end_trust(self) -> None:
         self._want(trusts=False)
+        self._settling.watch(False)
 
     def remove_idle(self) -> None:
         """Takes out the hooks that nothing has needed for a while."""
@@ -260,6 +262,13 @@ _tables: dict[str, HookTable] = {}
 
 def all_tables() -> list[HookTable]:
     return list(_tables.values())
+
+
+@atexit.register
+def _stop_watching() -> None:
+    """Python would go on reporting lines while it empties the modules that answer."""
+    for table in all_tables() if call_sites.is_available() else ():
+        table.end_trust()
 
 
 def table_for(dispatch_key: str) -> HookTable:
