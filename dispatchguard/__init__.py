@@ -1,4 +1,14 @@
-"""Make PyTorch code give the CPU's answer on Apple's MPS backend, or stop with a clear error."""
+"""Make PyTorch code give the CPU's answer on Apple's MPS backend, or stop with a clear error.
+
+:func:`enable` guards a whole program, and :func:`guard` one block. :func:`compare` finds where a model's results part
+from the CPU's. :func:`audit` and :func:`rewrite` prepare an exported program for an ExecuTorch backend.
+
+Example::
+
+    >>> with dispatchguard.guard():
+    ...     torch.ones(3, dtype=torch.float64, device="mps").sum().item()
+    3.0
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

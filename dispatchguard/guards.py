@@ -50,7 +50,7 @@ def _caches_and_verifier(policy: Policy, options: settings.Settings) -> tuple[Op
 
 @functools.lru_cache(maxsize=32)
 def _shared(policy: Policy, findings: Findings, float64: str, mixed: str) -> tuple[OpCaches, Verifier]:
-    """So that a `guard()` that is made anew for each request starts warm."""
+    """Shares caches between guards with the same options, so that a `guard()` made for each request starts warm."""
     return OpCaches(policy), Verifier(policy, findings)
 
 
@@ -60,7 +60,23 @@ def _warn_once(text: str) -> None:
 
 
 class Guard:
-    """A set of options and the report of what was done under them. It can be entered any number of times."""
+    """A set of options, and the report of what was done under them.
+
+    Get one from :func:`guard` or :func:`enable`. It is a context manager and a decorator, and can be entered any
+    number of times, so that one report covers many calls.
+
+    Attributes:
+        report (Report): what the guard has done so far.
+
+    Example::
+
+        >>> guard = dispatchguard.guard()
+        >>> for _ in range(2):
+        ...     with guard:
+        ...         sines = torch.ones(3, device="mps").double().sin()
+        >>> [event.count for event in guard.report.events if event.op == "aten.sin.default"]
+        [2]
+    """
 
     def __init__(self, device: str | torch.device, options: settings.Settings) -> None:
         self.report = Report()
@@ -77,7 +93,7 @@ class Guard:
         return policy_for(target, self._options.rules, self._options.ignore)
 
     def engine(self) -> Engine | None:
-        """None on a machine without the device, where there is nothing to guard."""
+        """For the package's own use: what handles this guard's calls, or None on a machine without the device."""
         if self._engine is None and (key := (target := local_target(backend_named(self._device))).dispatch_key):
             policy, options = self._policy(target), self._options
             if policy.caveat:
@@ -136,7 +152,7 @@ class Guard:
             self._leave(block)
 
     def _leave(self, block: Block) -> None:
-        """This may be repeated."""
+        """Undoes `__enter__`, however far that got. It is safe to call twice."""
         scope.close_block(block)
         if not thread.blocks:
             threads.leave_guard()
@@ -173,10 +189,42 @@ def guard(
 ) -> Guard:
     """Guards a block or a function, on the calling thread.
 
-    `rules` are paths or names of shipped packs, tried before the device's own. `ignore` lifts rules by id.
-    `strict` raises GuardError where the CPU would have been used, except for the ops and rule ids in `allow`.
-    Each new kind of call is checked against the CPU: `verify=True` makes that strict, and `verify=False` ends it.
-    `float64` is "exact", "float32" or "error". An option left out is taken from the environment.
+    A call that the device cannot run, or gets wrong, is computed in another way on the device or else on the CPU. Its
+    result is on the device either way. On a machine without the device, the guard checks its options and does nothing.
+
+    An option that is ``None`` comes from the environment variable in brackets.
+
+    Args:
+        device: the device to guard. Default: ``"mps"``.
+        rules: paths of rule files and names of shipped ones, tried before the device's own (``DISPATCHGUARD_RULES``).
+        ignore: ids of rules to lift, as ``dispatchguard rules`` lists them (``DISPATCHGUARD_IGNORE``).
+        strict: raise :class:`GuardError` where the CPU would compute (``DISPATCHGUARD=strict``).
+        verify: by default, each new kind of call is compared with the CPU for gross errors. ``True`` looks for any
+            difference beyond rounding, ``"all"`` does so for every call, and ``False`` compares nothing
+            (``DISPATCHGUARD_VERIFY``).
+        allow: ops and rule ids that may use the CPU under ``strict`` (``DISPATCHGUARD_ALLOW``).
+        float64: ``"exact"``, the default, computes float64 on the CPU. ``"float32"`` makes such tensors in float32,
+            and ``"error"`` refuses them (``DISPATCHGUARD_FLOAT64``).
+        mixed: for a call with both CPU and device tensors. ``"error"``, the default, raises as torch does, and
+            ``"move"`` copies to the device those that the call only reads (``DISPATCHGUARD_MIXED``).
+
+    Returns:
+        A :class:`Guard`, to use in a ``with`` statement or as a decorator.
+
+    Raises:
+        GuardError: if the device or an option is not understood.
+        RuleError: if a rule file or a rule's id is wrong.
+
+    Example::
+
+        >>> with dispatchguard.guard():
+        ...     torch.tensor([1.0, 2.0], dtype=torch.float64, device="mps").cumsum(0).tolist()
+        [1.0, 3.0]
+        >>> @dispatchguard.guard(float64="float32")
+        ... def load():
+        ...     return torch.ones(2, dtype=torch.float64).to("mps")
+        >>> load().dtype
+        torch.float32
     """
     return Guard(device, settings.resolve(rules, ignore, strict, verify, allow, float64, mixed))
 
@@ -227,17 +275,53 @@ def enable(
     float64: str | None = None,
     mixed: str | None = None,
 ) -> Guard:
-    """Guards every thread until `disable()`, with the options of `guard()`. A second call replaces the first."""
+    """Guards every thread of the process, until :func:`disable`.
+
+    It takes the arguments of :func:`guard`, and raises the same errors. A second call replaces the first.
+
+    Returns:
+        The :class:`Guard` that is now in force.
+
+    Example::
+
+        >>> guard = dispatchguard.enable()
+        >>> torch.ones(3, dtype=torch.float64, device="mps").sum().item()
+        3.0
+        >>> dispatchguard.disable()
+        >>> {event.rule for event in guard.report.events}
+        {'mps-float64'}
+    """
     new = guard(device, rules, ignore, strict, verify, allow, float64, mixed)
     process.set(new)
     return new
 
 
 def disable() -> None:
-    """Ends what `enable()` or the environment began. Tensors that need the guard stay usable."""
+    """Ends the guard that :func:`enable` or ``DISPATCHGUARD=1`` began, if there is one.
+
+    Tensors that need the guard, such as float64 ones, stay usable.
+
+    Example::
+
+        >>> guard = dispatchguard.enable()
+        >>> x = torch.ones(2, dtype=torch.float64, device="mps")
+        >>> dispatchguard.disable()
+        >>> (x + x).tolist()
+        [2.0, 2.0]
+    """
     process.set(None)
 
 
 def current() -> Guard | None:
-    """The innermost `guard()` of this thread, else the one that `enable()` or the environment began."""
+    """Returns the guard that is in force, so that a program started with ``DISPATCHGUARD=1`` can read its report.
+
+    Returns:
+        This thread's innermost :func:`guard`, else the guard of the whole process, else ``None``.
+
+    Example::
+
+        >>> with dispatchguard.guard() as guard:
+        ...     dispatchguard.current() is guard
+        True
+    """
     return scope.innermost_owner() or process.guard

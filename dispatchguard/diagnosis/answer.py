@@ -33,7 +33,7 @@ def tell(text: str) -> None:
 
 
 class Progress:
-    """Whole lines, which leave the program's own progress bars readable. It needs no thread."""
+    """Prints a line of progress now and then. Whole lines leave the program's own progress bars readable."""
 
     def __init__(self) -> None:
         self._started, self._pause, self._has_told = monotonic(), _FIRST_PAUSE, False

@@ -44,6 +44,8 @@ class Kind(Enum):
 
 
 class Cause(NamedTuple):
+    """Why a call made a NaN or an infinity."""
+
     kind: Kind
     dtype: torch.dtype | None = None  # the narrowest of the call
     enough: torch.dtype | None = None  # one in which the result is finite

@@ -48,7 +48,8 @@ def compare(
         The differences, which print as a table. Their ``first`` is the path of the innermost module where the two runs
         first part beyond rounding, or ``None``.
 
-    Example:
+    Example::
+
         >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
         >>> dispatchguard.compare(model, (torch.randn(2, 8),), gradients=True).first is None
         True

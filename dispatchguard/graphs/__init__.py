@@ -1,4 +1,4 @@
 """The rules and remedies over ATen graphs: `torch.compile`, and exported programs.
 
-`switch` loads with the guard, so it and this file must stay light.
+`compile/integration.py` loads with the guard, so it and this file must stay light.
 """

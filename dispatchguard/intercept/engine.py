@@ -47,7 +47,7 @@ _CHECKS = (Need.SHAPE, Need.CLASS)
 
 
 class Interceptor(Protocol):
-    """Where a call was met, which settles how it goes on."""
+    """The dispatch mode or the hook that met a call. Each has its own way to pass the call on."""
 
     def redispatch(self, call: Call) -> Any:
         """Runs the call as it would have run without this guard."""
@@ -71,7 +71,10 @@ class Observer(Protocol):
 
 
 class Engine:
-    """The slow path of both interceptors: judges a call, then runs, checks or remedies it, and records that."""
+    """The slow path of both interceptors: judges a call, then runs, checks or remedies it, and records that.
+
+    All of that is in one place so that `guard()` and `enable()` cannot treat a call differently.
+    """
 
     def __init__(
         self,
@@ -93,7 +96,7 @@ class Engine:
         self.trusts = not (options.strict or options.verify or self._moves or (checker and checker.is_thorough))
 
     def judge(self, call: Call, skip: frozenset[str] = frozenset()) -> Verdict | None:
-        """`skip` holds the ids of the rules whose remedies issued the call."""
+        """What must be done in place of the call, or None. `skip` has the ids of the rules whose remedies issued it."""
         with NoTorchFunction():
             if not involves_device(self.policy, call):
                 return None

@@ -44,6 +44,8 @@ CHECK, REMEDY, FALLBACK = "check", "remedy", "fallback"
 
 
 class ThreadState(threading.local):
+    """The guard's state on one thread. Dispatch modes and dispatch keys are per thread too."""
+
     def __init__(self) -> None:
         self.blocks: list[Any] = []  # the `guard()` blocks that the thread is inside, outermost first
         self.torch_flags = False, True  # what the outermost block found, and puts back

@@ -45,6 +45,11 @@ class OpRules(NamedTuple):
 
 
 class Policy:
+    """The rules, limits and missing dtypes that hold for one target, looked up by op.
+
+    Version and chip ranges and `ignore` are applied once, here, so that judging a call reads only its op's rules.
+    """
+
     def __init__(self, target: Target, packs: tuple[LoadedPack, ...], ignore: frozenset[str]) -> None:
         self.target = target
         self.packs = packs

@@ -22,6 +22,8 @@ NEWEST_TORCH = "2.16"  # the last release whose kernels were read for the shippe
 
 
 class Target(NamedTuple):
+    """A device with its torch, macOS and chip: this machine's, or another that the user asks about."""
+
     name: str  # also the name of its own pack, if one is shipped
     device_types: frozenset[str]  # tensors of these types count as being on the device
     dispatch_key: str | None = None  # None: there is no dispatch table to ask, so no kernel counts as missing

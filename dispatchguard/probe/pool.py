@@ -27,6 +27,8 @@ _MAX_QUOTED = 200
 
 
 class Crash(NamedTuple):
+    """A worker died or hung in the middle of a task."""
+
     how: str  # "aborts" or "hangs"
     note: Any  # the last thing that the worker said it would do
     said: str

@@ -40,6 +40,8 @@ _WATCHED = (Role.KERNEL, Role.TRANSFER, Role.COMPOSITE_EXPLICIT)
 
 
 class Checkpoint(NamedTuple):
+    """Where a worker is, so that the parent can name the call if the worker dies."""
+
     case: int
     features: CallFeatures | None = None  # of the call that the device is running
     example: dict[str, Any] | None = None

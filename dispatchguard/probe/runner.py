@@ -20,6 +20,8 @@ DTYPES = "float32 float16 bfloat16 float64 complex64 complex128 complex32 int64 
 
 
 class ProbeRun:
+    """Hands OpInfo entries to worker processes and gathers their findings, which survive a worker's crash."""
+
     def __init__(
         self,
         policy: Policy,

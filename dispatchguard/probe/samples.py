@@ -29,6 +29,8 @@ class Outcome(NamedTuple):
 
 
 class Case(NamedTuple):
+    """One OpInfo sample, or a variant of it, that can be run on any device."""
+
     entry: Any
     variant: str
     args: tuple[Any, ...]

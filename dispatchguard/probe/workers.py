@@ -20,6 +20,8 @@ VARIANTS = ("strided", "transposed", "offset", "empty", "in-place")
 
 
 class Workers(NamedTuple):
+    """The settings with which each worker process starts."""
+
     device: str = "mps"
     simulate: bool = False  # use the simulator where there is no mps device
     processes: int = 2

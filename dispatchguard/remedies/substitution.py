@@ -70,7 +70,7 @@ def run_with_substitutes(
     restore: Callable[[int, Tensor], Tensor],
     run: Callable[[Call], Any] = Call.run,
 ) -> Any:
-    """`write(original, stand_in)` carries a write back; `restore(position, result)` converts each new result."""
+    """Runs the call on substitutes. `write(original, substitute)` copies a write back; `restore` converts a result."""
     made: dict[int, Tensor] = {}
 
     def lend(argument: Argument, tensor: Tensor) -> Tensor:

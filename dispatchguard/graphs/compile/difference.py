@@ -25,6 +25,8 @@ _EDGE = 2048  # elements at either end, where a kernel's last block and its boun
 
 
 class Difference(NamedTuple):
+    """The outcome of comparing a compiled run with the eager one."""
+
     problem: str = ""
     is_conclusive: bool = False  # whether code that is wrong throughout would have shown
     is_all_finite: bool = False

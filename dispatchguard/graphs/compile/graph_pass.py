@@ -41,6 +41,8 @@ def _for_graphs(policy: Policy) -> Policy:
 
 
 class Compilation:
+    """Applies the rules to one graph as a backend compiles it, since generated kernels bypass the dispatcher."""
+
     def __init__(self, policy: Policy | None, kept: list[Policy]) -> None:
         """`kept` are the policies of guards that have gone, but whose float64 tensors and the like have not."""
         self._policy = policy and _for_graphs(policy)

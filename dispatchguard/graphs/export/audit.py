@@ -38,14 +38,35 @@ def audit(
     rules: Rules = (),
     ignore: Ids = (),
 ) -> AuditReport:
-    """Reports each node that `target` cannot run as it is. It needs no such device, and changes nothing.
+    """Reports each node of an exported program that a target cannot run as it is.
 
-    A module is exported first, with `args`, `kwargs` and `dynamic_shapes` as for `torch.export.export`.
-    `rules` and `ignore` are as for `guard()`.
+    It needs no such device, and changes nothing.
+
+    Args:
+        program: a result of :func:`torch.export.export`, or a module, which is exported first.
+        args: example positional inputs, for a module.
+        kwargs: example keyword inputs, for a module.
+        target: ``"executorch-vulkan"`` or ``"executorch-metal"``.
+        dynamic_shapes: as for :func:`torch.export.export`, for a module.
+        rules: further rule files, as for :func:`guard`.
+        ignore: ids of rules to lift, as for :func:`guard`.
+
+    Returns:
+        A :class:`Report` with one event for each node and cause. It also has ``nodes``, ``unsupported_nodes``,
+        ``supported_share`` and ``partitions``.
+
+    Raises:
+        GuardError: if the target is unknown, or a module comes without example inputs.
+
+    Example::
+
+        >>> report = dispatchguard.audit(torch.nn.ReLU(), (torch.ones(2, 3),), target="executorch-vulkan")
+        >>> report.nodes, report.unsupported_nodes
+        (1, 0)
     """
-    probe_run = _Auditor(target if isinstance(target, ExportTarget) else ExportTarget(target, rules, ignore))
-    probe_run.count_partitions(programs.exported(program, args, kwargs, dynamic_shapes).graph_module)
-    return probe_run.report
+    auditor = _Auditor(target if isinstance(target, ExportTarget) else ExportTarget(target, rules, ignore))
+    auditor.count_partitions(programs.exported(program, args, kwargs, dynamic_shapes).graph_module)
+    return auditor.report
 
 
 def _judged_call(node: Node) -> TracedCall | None:
@@ -137,9 +158,27 @@ def _bodies(node: Node) -> list[GraphModule]:
 
 
 class OperatorSupport(OperatorSupportBase):
-    """Tells `CapabilityBasedPartitioner` which nodes `target` can run, and logs at INFO why each other one is skipped.
+    """Tells torch's ``CapabilityBasedPartitioner`` which nodes a target can run.
 
-    It takes graphs from `torch.export`, in any dialect down to ExecuTorch's Edge.
+    It takes graphs from :mod:`torch.export`, in any dialect down to ExecuTorch's Edge, and logs at ``INFO`` why each
+    other node is skipped.
+
+    Args:
+        target: ``"executorch-vulkan"`` or ``"executorch-metal"``.
+        rules: further rule files, as for :func:`guard`.
+        ignore: ids of rules to lift, as for :func:`guard`.
+
+    Attributes:
+        skipped (dict): the reason for each node that was turned down.
+
+    Example::
+
+        >>> from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+        >>> module = torch.export.export(torch.nn.ReLU(), (torch.ones(2, 3),)).graph_module
+        >>> support = dispatchguard.OperatorSupport("executorch-vulkan")
+        >>> partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
+        >>> len(partitioner.propose_partitions()), support.skipped
+        (1, {})
     """
 
     def __init__(self, target: str, rules: Rules = (), ignore: Ids = ()) -> None:
@@ -148,6 +187,15 @@ class OperatorSupport(OperatorSupportBase):
         self.skipped: dict[Node, str] = {}  # the reason for each
 
     def is_node_supported(self, submodules: Mapping[str, torch.nn.Module], node: Node) -> bool:
+        """Returns whether the target can run the node. If a rule says no, the reason is added to ``skipped``.
+
+        Args:
+            submodules: unused; the partitioner passes it.
+            node: a node of an exported graph.
+
+        Raises:
+            GuardError: if the shapes and dtypes of the node's inputs are not known.
+        """
         if node.op != "call_function":
             return False
         if node.target is operator.getitem and isinstance(source := node.args[0], Node):

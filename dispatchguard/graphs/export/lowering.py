@@ -29,6 +29,8 @@ _NO_KERNEL = frozenset(
 
 
 class Step(NamedTuple):
+    """One op that a node lowers to, and why the target cannot run it, if it cannot."""
+
     call: TracedCall
     judgement: Judgement | None
     # Where its operands come from: the node's own, numbered from 0, and then the steps before this one.
@@ -77,7 +79,7 @@ class _DecompositionMode(QuietMode):
 
 
 class Inspector:
-    """Remembers its answers, since a model repeats its layers."""
+    """Finds and judges the steps of each node. It caches them, since a model repeats its layers."""
 
     def __init__(self, target: ExportTarget) -> None:
         self.target = target

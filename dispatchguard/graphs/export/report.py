@@ -23,14 +23,21 @@ def reason_of(step: Step) -> str:
 
 
 class AuditReport(Report):
-    """One event for each node and cause, so no events means that the target supports the whole program."""
+    """What :func:`audit` returns: one event for each node and cause, so none if the target runs the whole program.
+
+    Attributes:
+        target (str): the target's name.
+        nodes (int): how many nodes call an operator.
+        unsupported_nodes (int): how many of those the target cannot run.
+        partitions (int): the fewest pieces in which the target can run the rest.
+    """
 
     def __init__(self, target: str) -> None:
         super().__init__()
         self.target = target
-        self.nodes = 0  # those that call an operator
+        self.nodes = 0
         self.unsupported_nodes = 0
-        self.partitions = 0  # the fewest pieces in which the target can run what it supports
+        self.partitions = 0
         self._findings: list[Event] = []
 
     @property
@@ -39,10 +46,11 @@ class AuditReport(Report):
 
     @property
     def supported_share(self) -> float:
+        """The share of ``nodes`` that the target can run, from 0 to 1."""
         return 1 - self.unsupported_nodes / self.nodes if self.nodes else 1.0
 
     def add(self, node: Node, op: str, step: Step, count: int) -> None:
-        """`count` is how many steps like this one the node lowers to."""
+        """Adds an event for a node that lowers to `count` unsupported steps like this one."""
         assert step.judgement is not None
         (verdict, condition), call = step.judgement, step.call
         tensors = call.operands or results_of(call)

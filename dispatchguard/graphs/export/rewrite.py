@@ -34,9 +34,24 @@ def rewrite(
     rules: Rules = (),
     ignore: Ids = (),
 ) -> ExportedProgram:
-    """A new program, sharing this one's weights, with each remedy applied that keeps a node on the target.
+    """Replaces nodes that a target cannot run with equivalent ones that it can, where a rule says how.
 
-    The arguments are those of `audit`, which tells what is left.
+    It takes the arguments of :func:`audit`, which tells what is left.
+
+    Returns:
+        A new ``ExportedProgram``, which shares the weights of the old one. The old one is unchanged.
+
+    Example::
+
+        >>> class Pick(torch.nn.Module):
+        ...     def forward(self, logits):
+        ...         return logits.argmax(-1)
+        >>> program = torch.export.export(Pick(), (torch.ones(2, 5000, dtype=torch.bfloat16),))
+        >>> dispatchguard.audit(program, target="executorch-metal").unsupported_nodes
+        1
+        >>> program = dispatchguard.rewrite(program, target="executorch-metal")
+        >>> dispatchguard.audit(program, target="executorch-metal").unsupported_nodes
+        0
     """
     inspector = Inspector(ExportTarget(target, rules, ignore))
     original = programs.exported(program, args, kwargs, dynamic_shapes)

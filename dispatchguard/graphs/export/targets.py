@@ -32,6 +32,8 @@ def target_names() -> list[str]:
 
 
 class ExportTarget:
+    """Judges traced calls for an ExecuTorch backend, from its rule pack alone, so that no such device is needed."""
+
     def __init__(self, name: str, rules: Rules = (), ignore: Ids = (), **facts: Any) -> None:
         """`facts` are the `torch`, `macos` and `chip` of the machine, for the rules that have such ranges."""
         self.name = str(name).strip().lower()
@@ -54,14 +56,14 @@ class ExportTarget:
         return is_above_core or (is_composite(op) and "core" not in op.tags)
 
     def inside(self, call: Call) -> object:
-        """Runs the ops inside one that `opens`."""
+        """Runs the ops inside one that lowering `decomposes`."""
         op = _functional(call.op)
         decompose = core_decompositions().get(op.overload) if self.policy.kernels else None
         result = (decompose or op.overload.decompose)(*call.args, **call.kwargs)
         return op.overload.decompose(*call.args, **call.kwargs) if result is NotImplemented else result
 
     def judge(self, call: TracedCall, skip: frozenset[str] = frozenset(), as_whole: bool = False) -> Judgement | None:
-        """Of an op that `opens`, only the rules that name it count: the rest is said of the ops inside."""
+        """Why the target cannot run the call, or None. An op that `decomposes` meets only the rules that name it."""
         decomposes, op, kwargs = not as_whole and self.decomposes(call.op), _functional(call.op), call.kwargs
         if decomposes and not self.policy.rules_for(op).rules:
             return None

@@ -20,6 +20,8 @@ _GROUPS = "%"
 
 
 class Axis(NamedTuple):
+    """A dimension along which a call can be cut, and where it lies in each operand and result."""
+
     size: int
     operands: dict[Operand, int]  # the dimension to cut; any other operand is used whole
     results: dict[int, int]  # by position; any other result, such as a weight's gradient along the batch, is no slice

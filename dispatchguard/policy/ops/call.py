@@ -49,6 +49,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class Call:
+    """One call of an op, whose arguments can be read by their schema names.
+
+    The dispatcher passes an argument by position or by keyword, or omits it. Rules and remedies need not know which.
+    """
+
     __slots__ = ("_tensors", "args", "kwargs", "op")
 
     def __init__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -153,6 +158,8 @@ def _describe(tensor: Tensor) -> str:
 
 
 class TracedCall(Call):
+    """A call in a graph, whose result is known as a fake tensor before anything runs."""
+
     __slots__ = ("result",)
 
     def __init__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:

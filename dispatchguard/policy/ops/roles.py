@@ -11,6 +11,8 @@ from dispatchguard.policy.ops.names import aten
 
 
 class Role(Enum):
+    """What a call of an op does on the device, which settles whether it is judged whole or by the ops inside it."""
+
     KERNEL = "launches a kernel on the device"
     MISSING = "has no kernel for the device"
     TRANSFER = "copies data"

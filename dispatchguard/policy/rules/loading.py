@@ -30,6 +30,8 @@ _LISTS_OF_NAMES = {"ops", "dtypes", "chips", "messages", "skips_empty_operands",
 
 
 class LoadedPack(NamedTuple):
+    """A parsed rule file, and where it came from."""
+
     origin: str  # a shipped pack's name, or the path as the user gave it
     pack: Pack
     shipped: bool

@@ -17,7 +17,7 @@ PIECE_SIZES = ("max_elements", "max_inner", "max_extent", "max_unfolded")
 
 
 def completed(rule: Rule, lenders: Sequence[Rule]) -> Rule:
-    """The rule with every parameter that its predicate and its remedy read. The first lender that has one gives it."""
+    """The rule with every parameter that it reads. A missing one takes its first value in `rules/mps.toml`."""
     name = plain(rule.predicate)
     sources = dict.fromkeys(PIECE_SIZES if rule.action in ("chunk", "decompose") else (), lenders)
     if name in PREDICATES:

@@ -59,6 +59,8 @@ class Entry(Table, kw_only=True):
 
 
 class Rule(Entry, kw_only=True):
+    """A `[[rule]]`: which calls the device gets wrong, and what is done in their place."""
+
     ops: Annotated[list[Text], Meta(min_length=1)]
     action: Action
     dtypes: list[Text] = field(default_factory=list)
@@ -73,26 +75,36 @@ class Rule(Entry, kw_only=True):
 
 
 class Limit(Entry, kw_only=True):
+    """A bound on the size or rank of the tensors that the device can compute on."""
+
     max_dimension: Count | None = None
     max_elements: Count | None = None
     max_rank: Count | None = None
 
 
 class DtypeGap(Entry, kw_only=True):
+    """Dtypes that the device cannot compute in."""
+
     dtypes: Annotated[list[Text], Meta(min_length=1)]
     action: Literal["cpu", "upcast", "reject"] = "cpu"
 
 
 class Refusal(Entry, kw_only=True):
+    """Words of an error with which the device turns a call down, so that the CPU may take it."""
+
     messages: Annotated[list[Text], Meta(min_length=1)]
     depends_on: Literal["dtypes", "arguments"] = "dtypes"
 
 
 class Trust(Entry, kw_only=True):
+    """Ops that may lose their hooks once they have been checked."""
+
     ops: list[Text]
 
 
 class Kernels(Entry, kw_only=True):
+    """The ops that a target has kernels for, where there is no dispatch table to ask."""
+
     ops: Annotated[list[Text], Meta(min_length=1)]
     dtypes: list[Text] = field(default_factory=list)
     max_rank: Count | None = None
@@ -100,6 +112,8 @@ class Kernels(Entry, kw_only=True):
 
 
 class Pack(Table):
+    """A whole rule file."""
+
     format: int = FORMAT
     description: str = ""
     composites_with_kernels: list[Text] = field(default_factory=list)
