@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 
@@ -62,6 +63,7 @@ PATCHES = {
     "current_allocated_memory": ("_C._mps_currentAllocatedMemory", _MAC_ONLY),
     "driver_allocated_memory": ("_C._mps_driverAllocatedMemory", _MAC_ONLY),
     "recommended_max_memory": ("_C._mps_recommendedMaxMemory", _MAC_ONLY),
+    "host_alias": ("_C._mps_host_alias_storage", f"{_MAC_ONLY}; set only during an audit"),
     "start_trace": ("_C._mps_profilerStartTrace", _MAC_ONLY),
     "stop_trace": ("_C._mps_profilerStopTrace", _MAC_ONLY),
     "acquire_event": ("_C._mps_acquireEvent", _MAC_ONLY),
@@ -104,6 +106,10 @@ def patch(**replacements: object) -> None:
     for cached in vars(torch.backends.mps).values():
         if hasattr(cached, "cache_clear"):
             cached.cache_clear()
+
+
+def with_host_aliaser(aliaser: Callable[[torch.UntypedStorage], torch.UntypedStorage]) -> AbstractContextManager[Any]:
+    return mock.patch(f"torch.{PATCHES['host_alias'][0]}", aliaser, create=True)
 
 
 def below_dispatch_modes() -> AbstractContextManager[None]:

@@ -79,7 +79,7 @@ class Project:
     def catcher_of(self, error: Exception, stack: list[Line]) -> Line | None:
         """The line whose `try`, `suppress` or `pytest.raises` would take the error. A test's `try` hides nothing."""
         names = {kind.__name__ for kind in type(error).__mro__}
-        for line in stack[: len(self.below_tests(stack)) + 1]:
+        for line in (*self.below_tests(stack), *(each for each in stack if self.is_test(each.path))):
             for statement in _running_statements(line):
                 if any(_expects(call, error, names) for call in _calls_around(statement)):
                     return line

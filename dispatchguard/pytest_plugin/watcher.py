@@ -16,7 +16,7 @@ import torch
 
 from dispatchguard import simulator
 from dispatchguard._torch.dispatch import NoTorchFunction, current_autograd_node
-from dispatchguard._torch.simulator import is_given_default_device
+from dispatchguard._torch.simulator import is_given_default_device, with_host_aliaser
 from dispatchguard._util import first_line
 from dispatchguard.errors import GuardError
 from dispatchguard.guards import Guard, guard, process
@@ -28,9 +28,11 @@ from dispatchguard.policy.policy import CPU_GENERATOR
 from dispatchguard.pytest_plugin.findings import Finding, Kind
 from dispatchguard.pytest_plugin.outcomes import WIDE, Outcome, PlainMac
 from dispatchguard.pytest_plugin.source import Line, Project
+from dispatchguard.remedies.cpu.shared_memory import is_unified
 from dispatchguard.remedies.mixed import MIXED
 from dispatchguard.report.location import callers, is_program_code
 from dispatchguard.report.recorder import log
+from dispatchguard.simulator.memory import host_alias
 
 _NAMES_WIDE_DTYPE = re.compile(r"float64|complex128|\.c?double\b|Double")
 _COPIES_DTYPE = re.compile(r"dtype|_like\(|_as\(|\.new_|\.type\(")
@@ -53,6 +55,10 @@ class Watcher:
         self._project, self._default_device = project, default_device
         self._is_simulated = simulator.install_if_needed()
         simulator.export()
+        if self._is_simulated:  # copies would be half the cost of each CPU fallback
+            cleanup.enter_context(with_host_aliaser(host_alias))
+            cleanup.callback(is_unified.cache_clear)
+            is_unified.cache_clear()
         # The simulator computes with the CPU's kernels, so checking its answers would only cost time.
         checks = {"verify": False} if self._is_simulated else {}
         self.options: dict[str, Any] = {"strict": False, "float64": "exact", "mixed": "move", **options, **checks}

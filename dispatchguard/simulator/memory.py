@@ -47,6 +47,13 @@ def to_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return private.storage_at(storage.data_ptr(), CPU, storage.nbytes())  # a slice of a storage, made by torch
 
 
+def host_alias(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """The same bytes in a host storage that cannot grow, as a Mac lends them."""
+    window = private.storage_at(storage.data_ptr(), CPU, storage.nbytes())
+    vars(window)["lender"] = storage
+    return window
+
+
 def follow(storage: torch.UntypedStorage) -> None:
     """Catch up with a host storage that was resized. The device storage keeps its identity, so views follow too."""
     host = to_host(storage)

@@ -320,6 +320,12 @@ def test_only_code_that_is_running_can_expect_an_error(tmp_path, text, function,
     assert bool(Project(tmp_path, []).catcher_of(TypeError("no float64"), stack)) == is_caught
 
 
+def test_a_test_can_expect_an_error_through_its_helpers(tmp_path):
+    (path := tmp_path / "test_it.py").write_text("def helper(): work()\nwith pytest.raises(TypeError):\n helper()")
+    stack = [Line(str(path), 1, "helper"), Line(str(path), 3, "<module>")]
+    assert Project(tmp_path, ["test_*.py"]).catcher_of(TypeError(), stack) == stack[1]
+
+
 def test_a_test_that_is_known_to_fail_on_a_mac_does_not_fail_by_passing(tmp_path):
     tests = """import unittest
 @pytest.mark.xfail(strict=True)
@@ -367,3 +373,20 @@ def test_an_installed_library_is_named_and_not_its_test(tmp_path):
 def test_the_outcomes_name_rules_that_exist():
     named = {key.split()[0] for keys in outcomes.DATA.values() for key in keys}
     assert named - {entry.id for entry in (*BUILT_IN, *load("mps").pack.entries())} == {"mixed-devices", "numpy"}
+
+
+def test_fallbacks_in_an_audit_copy_nothing_and_give_the_cpus_answer(tmp_path):
+    tests = """
+def work(device):
+    x = torch.arange(6.0, dtype=torch.float64, device=device).view(2, 3)
+    x[:, 1].mul_(0.1)
+    grown = torch.cat([x, x.exp()], out=x.new_empty(1).resize_(0))
+    return [(grown @ grown.T + 1).tolist() for _ in range(3)]
+
+def test_it(dispatch_guard):
+    assert work(DEVICE) == work("cpu")
+    [event] = [event for event in dispatch_guard.report.events if event.op.startswith("aten.mul_")]
+    assert (event.bytes_moved == 0) == hasattr(torch.mps, "_host_alias_storage")
+"""
+    _, output = audit(make_project(tmp_path, ON_DEVICE.partition("def test_")[0] + tests))
+    assert "1 passed" in output, output
