@@ -22,6 +22,8 @@ _BACKWARD_CALLER = os.path.join(_TORCH, "autograd", "graph.py")
 _SCRIPT_FOLDERS = (os.path.dirname(sys.executable or "") or None, os.path.expanduser("~/.local/bin"))
 # What pip, `trust_remote_code` and `torch.hub` fetch is not the user's to edit.
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|transformers_modules|torch/hub)/(.+)")
+# IPython runs the code of `%time` and `%timeit` under these names in every cell, so the cell's own frame says more.
+_TIMED_CODE = ("<timed ", "<magic-timeit>")
 
 # A frame's owner is one of these, or the name of an installed package.
 _HIDDEN, _USER, _SCRIPT = "", "(user)", "(script)"
@@ -101,6 +103,8 @@ def _owner_of(frame: FrameType) -> str:
     path = frame.f_code.co_filename
     if (owner := _owners.get(path)) is not None:
         return owner
+    if path.startswith(_TIMED_CODE):
+        return _HIDDEN
     if path.startswith("<") and is_users_file(path):
         # Generated code, such as a dataclass's `__init__`, has its module's globals. It has no line to show.
         home = frame.f_globals.get("__file__")

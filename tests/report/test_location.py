@@ -87,6 +87,11 @@ def test_a_notebooks_line_is_given_by_cell_and_text(device):
     assert child.stdout == "{'In[2]:2 `y = x.double()`'}\n", child.stderr
 
 
+@pytest.mark.parametrize("name", ["<timed exec>", "<timed eval>", "<magic-timeit>"])
+def test_timed_code_counts_for_its_cell(name):
+    assert seen_from("/app/cell.py", defined_in(name, home="/app/cell.py")) == (("/app/cell.py", 2), "")
+
+
 def test_generated_code_belongs_to_its_module():
     assert seen_from("/app/main.py", defined_in("<string>", home=LIBRARY)) == (("/app/main.py", 2), "")
     assert seen_from("/app/main.py", defined_in("<string>", home="/app/cell.py")) == (("<string>", 2), "")
