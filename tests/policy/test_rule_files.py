@@ -9,6 +9,7 @@ import torch
 from support import counts, sample
 
 from dispatchguard import RuleError, guard
+from dispatchguard.policy.rules import loading
 from dispatchguard.policy.rules.loading import MAX_FILE_BYTES, load
 from dispatchguard.policy.rules.validation import check_pack
 
@@ -203,3 +204,9 @@ def test_a_released_rule_file_opens_whole(path):
     check_pack(loaded, set(loaded.pack.composites_with_kernels) or None)
     assert holds_all_of(loaded.pack, tomllib.loads(path.read_text(encoding="utf-8")))
     assert {entry.id for entry in loaded.pack.entries()} <= {entry.id for entry in load(path.stem).pack.entries()}
+
+
+def test_a_copy_without_its_packs_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(loading, "SHIPPED", tmp_path)
+    with pytest.raises(RuleError, match="no rule packs"):
+        loading.shipped_names.__wrapped__()

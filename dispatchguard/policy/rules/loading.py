@@ -39,7 +39,9 @@ class LoadedPack(NamedTuple):
 
 @cache
 def shipped_names() -> tuple[str, ...]:
-    return tuple(sorted(path.stem for path in SHIPPED.glob("*.toml")))
+    if not (names := tuple(sorted(path.stem for path in SHIPPED.glob("*.toml")))):
+        raise RuleError(f"There are no rule packs in {SHIPPED}. Install dispatchguard again.")
+    return names
 
 
 def load(source: str | os.PathLike[str]) -> LoadedPack:
