@@ -198,12 +198,17 @@ def holds_all_of(loaded, written):
     return loaded == written
 
 
-@pytest.mark.parametrize("path", sorted((Path(__file__).parent / "format_1").iterdir()), ids=lambda path: path.stem)
+# The packs of commit c75372e, and in a folder those that eb2a78f changed, with a file that its `save_rules` wrote.
+RELEASED = Path(__file__).parent / "format_1"
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.rglob("*.toml")), ids=lambda path: str(path.relative_to(RELEASED)))
 def test_a_released_rule_file_opens_whole(path):
     loaded = load(path)
     check_pack(loaded, set(loaded.pack.composites_with_kernels) or None)
     assert holds_all_of(loaded.pack, tomllib.loads(path.read_text(encoding="utf-8")))
-    assert {entry.id for entry in loaded.pack.entries()} <= {entry.id for entry in load(path.stem).pack.entries()}
+    if path.stem != "found":  # users name a shipped pack's ids in `ignore` and `allow`
+        assert {entry.id for entry in loaded.pack.entries()} <= {entry.id for entry in load(path.stem).pack.entries()}
 
 
 def test_a_copy_without_its_packs_is_refused(monkeypatch, tmp_path):

@@ -1,4 +1,7 @@
-"""`dispatchguard report` shows and merges saved reports. Those in `released/` were written by commit c75372e."""
+"""`dispatchguard report` shows and merges saved reports.
+
+Of those in `released/`, commit eb2a78f wrote `verified.json`, and c75372e the others.
+"""
 
 import json
 import pickle
@@ -30,10 +33,10 @@ def saved(path, elapsed=10, **fields):
     return path
 
 
-@pytest.mark.parametrize("name", ["fit.json", "three_guards.json", "audit.json"])
+@pytest.mark.parametrize("name", ["fit.json", "three_guards.json", "audit.json", "verified.json"])
 def test_a_released_report_opens_whole(show, name):
     old, new = json.loads((RELEASED / name).read_text()), json.loads(show(RELEASED / name, "--json"))
-    assert new.pop("events") == [event | {"seconds": 0} for event in old["events"]]
+    assert new.pop("events") == [{"seconds": 0} | event for event in old["events"]]
     assert set(new.pop("notes", [])) >= set(old.get("notes", []))
     assert new == {key: value for key, value in old.items() if key not in ("events", "notes")}
     text = show(RELEASED / name)
