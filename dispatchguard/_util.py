@@ -6,6 +6,7 @@ import errno
 import os
 import threading
 from pathlib import Path
+from typing import Any
 
 from dispatchguard.errors import GuardError
 
@@ -18,6 +19,12 @@ def fork_safe_lock() -> threading.RLock:
     lock = threading.RLock()
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
+
+
+def clear_if_full(cache: dict[Any, Any] | set[Any], most: int) -> None:
+    """Bounds a cache before an entry is added. Emptying it whole leaves a hit nothing to keep track of."""
+    if len(cache) >= most:
+        cache.clear()
 
 
 _HARMLESS = "\N{NO-BREAK SPACE}\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"

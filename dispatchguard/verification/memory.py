@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from msgspec.structs import replace
 
+from dispatchguard._util import clear_if_full
 from dispatchguard.intercept.op_cache import invalidate_all
 from dispatchguard.policy.target import Target
 from dispatchguard.verification.findings import Finding, Findings
@@ -51,8 +52,7 @@ class Memory:
         return True
 
     def note_tries(self, *keys: Hashable, count: int = MOST_TRIES) -> None:
-        if len(self._tries) > _MAX_KEYS:
-            self._tries.clear()
+        clear_if_full(self._tries, _MAX_KEYS)
         for key in keys:
             self._tries[key] += count
 

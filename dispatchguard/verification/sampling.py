@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from dispatchguard.policy.ops.axes import Axis, axes_of, members, narrowed
 from dispatchguard.policy.ops.call import Call, map_tensors, tensors_in
-from dispatchguard.policy.ops.shapes import result_shape, shape_function
+from dispatchguard.policy.ops.shapes import attention_scores, result_shape, shape_function
 from dispatchguard.remedies.cpu.mps_only_ops import as_convolution
 from dispatchguard.remedies.device.convolution import stretch_of
 from dispatchguard.remedies.raw_bytes import unexpanded
@@ -135,7 +134,7 @@ def _corner(part: Slice, position: int, is_far: bool) -> Slice:
 def _is_affordable(part: Slice, most: int) -> bool:
     call = part.after
     if "attention" in call.op.packet and {"query", "key"} <= call.op.arguments.keys():
-        return _size(part) <= most and prod(call["query"].shape[:-1]) * call["key"].shape[-2] <= MAX_SCORES
+        return _size(part) <= most and attention_scores(call) <= MAX_SCORES
     if "linalg" in call.op.packet and "vector_norm" not in call.op.packet:
         return _size(part) <= MAX_LINALG_ELEMENTS
     # Reducing a whole tensor to a number costs little more than copying it.

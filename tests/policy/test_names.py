@@ -3,8 +3,6 @@
 import ast
 from pathlib import Path
 
-import torch
-
 import dispatchguard
 from dispatchguard._torch.patching import PATCHES
 from dispatchguard.policy.ops.names import Catalogue
@@ -25,7 +23,7 @@ def test_each_name_given_to_aten_is_an_op():
     # Recipes are registered without the underscore of an in-place form.
     unknown = [name for name in names if known.isdisjoint({f"aten.{name.lower()}", f"aten.{name.lower()}_"})]
     assert len(names) > 200
-    assert unknown == [] or not torch.__version__.startswith("2.13")  # some ops are newer than the oldest torch
+    assert unknown == []
 
 
 def test_the_architecture_lists_each_patch():

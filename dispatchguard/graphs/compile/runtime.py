@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from dispatchguard._torch.dispatch import mode_at, mode_depth, modes_lifted
 from dispatchguard._torch.fx import higher_order_name
 from dispatchguard._torch.patching import Args, Kwargs
+from dispatchguard._util import clear_if_full
 from dispatchguard.graphs.compile.checked_graph import CheckedGraph
 from dispatchguard.graphs.compile.eager_op import frame_at
 from dispatchguard.intercept.active import active_engine
@@ -78,8 +79,7 @@ class Runner:
         watch = thread.watch()
         result = compiled(*args, **kwargs)
         if not watch.saw():
-            if len(clean) >= _MAX_REMEMBERED:
-                clean.clear()
+            clear_if_full(clean, _MAX_REMEMBERED)
             clean.add(kind)
         return result
 

@@ -23,6 +23,11 @@ def span(shape: Shape, strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
 
 
+def attention_scores(call: Call) -> int:
+    """Elements of the score matrix that attention may build: one for each query and key, in each head."""
+    return prod(call["query"].shape[:-1]) * call["key"].shape[-2]
+
+
 def _broadcast(*shapes: Shape) -> list[int]:
     columns = zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
     return [0 if 0 in column else max(column) for column in columns][::-1]

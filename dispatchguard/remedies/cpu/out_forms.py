@@ -13,6 +13,7 @@ import torch
 
 from dispatchguard._torch.operators import Operator
 from dispatchguard._torch.tensors import NOT_RESIZABLE
+from dispatchguard._util import clear_if_full
 from dispatchguard.policy.ops.call import Call, tensors_in
 from dispatchguard.policy.ops.signatures import EXACT, key_function
 from dispatchguard.remedies import raw_bytes
@@ -46,8 +47,7 @@ def key_of(call: Call, transfer: HostTransfer) -> Key | None:
 def remember(key: Key, call: Call, result: Any) -> None:
     results = list(tensors_in(result))
     if all(each.numel() for each in (*call.operands, *results)) and not any(each.is_conj() for each in results):
-        if len(_layouts) >= _MAX_LAYOUTS:
-            _layouts.clear()
+        clear_if_full(_layouts, _MAX_LAYOUTS)
         _layouts.setdefault(key, [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in results])
 
 

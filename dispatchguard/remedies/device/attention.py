@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.nn.functional import pad
 
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.names import aten
+from dispatchguard.policy.ops.shapes import attention_scores
 from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
 from dispatchguard.remedies.device.contiguous import run_packed
 from dispatchguard.remedies.device.layout import packed
@@ -30,7 +30,7 @@ def _attention_in_chunks(call: Call, limits: Limits) -> Any:
         return piece.run()[0], piece["query"].new_empty(0)
 
     most = most_elements(call, limits)
-    if not call["is_causal"] or prod(call["query"].shape[:-1]) * call["key"].shape[-2] <= most:
+    if not call["is_causal"] or attention_scores(call) <= most:
         return in_slices(call, limits, attend)
     return _with_causal_mask(call, most, partial(in_slices, limits=limits._replace(may_stay_whole=True), run=attend))
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from dispatchguard._torch.dispatch import modes_lifted
 from dispatchguard.policy.ops.call import Call
+from dispatchguard.remedies.device.recipes import FLOATS
 from dispatchguard.remedies.device.slicing import paired_chunks
 from dispatchguard.remedies.raw_bytes import INTEGERS
 
 FLOAT8 = frozenset(dtype for name, dtype in vars(torch).items() if name.startswith("float8_"))
-FLOATS = frozenset({torch.float32, torch.float16, torch.bfloat16})
 # The most elements in a temporary tensor: 64 MB of indices or of float32.
 WORKSPACE = 1 << 24
 _QUIET_NAN = 0x7FC0

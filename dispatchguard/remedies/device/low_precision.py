@@ -9,9 +9,9 @@ from torch import Tensor
 
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.names import aten
-from dispatchguard.remedies.device.conversion import FLOAT8, FLOATS, WORKSPACE, converted
+from dispatchguard.remedies.device.conversion import FLOAT8, WORKSPACE, converted
 from dispatchguard.remedies.device.layout import packed
-from dispatchguard.remedies.device.recipes import DECOMPOSE, Limits, require
+from dispatchguard.remedies.device.recipes import DECOMPOSE, FLOATS, Limits, require
 from dispatchguard.remedies.device.slicing import chunk_ranges
 
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -46,7 +46,7 @@ def _scaled_mm(call: Call, limits: Limits) -> Tensor:
     scale_a, scale_b = _scales(call, len(left), right.shape[1])
     bias, out, divisor = call["bias"], call.get("out"), call.get("scale_result")
     dtype = call["out_dtype"] or (left if out is None else out).dtype
-    require({left.dtype, right.dtype} <= FLOAT8 and dtype in FLOATS | FLOAT8)
+    require({left.dtype, right.dtype} <= FLOAT8 and dtype in FLOAT8.union(FLOATS))
     require(bias is None or (bias.dtype in FLOATS and bias.shape in (right.shape[1:], (1, right.shape[1]))))
     require(divisor is None or (divisor.numel() == 1 and divisor.dtype == torch.float32))
     if call["out_dtype"] not in (torch.float8_e4m3fn, torch.float8_e5m2):

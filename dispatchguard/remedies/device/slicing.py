@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dispatchguard.policy.ops.axes import Axis, axes_of, members, narrowed
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.policy.ops.shapes import result_shape, shape_function, span
+from dispatchguard.policy.ops.shapes import attention_scores, result_shape, shape_function, span
 from dispatchguard.remedies.device.contiguous import run_packed
 from dispatchguard.remedies.device.layout import new_result
 from dispatchguard.remedies.device.recipes import Declined, Limits, require
@@ -94,8 +94,8 @@ def _next_cut(call: Call, most: int) -> tuple[Axis, int] | None:
     operands = {operand: tensor for argument, operand, tensor in members(call) if not argument.is_out}
     largest = max(operands, key=lambda operand: operands[operand].numel())
     made = prod(result_shape(call, shape_function(call.op)) or ())
-    if {"query", "key"} <= call.op.arguments.keys():  # attention's hidden scores
-        made = prod(call["query"].shape[:-1]) * call["key"].shape[-2]
+    if {"query", "key"} <= call.op.arguments.keys():
+        made = attention_scores(call)
     if (elements := max(operands[largest].numel(), made)) <= most:
         return None
     written = {operand for argument, operand, _ in members(call) if is_written(call, argument) and operand in operands}
