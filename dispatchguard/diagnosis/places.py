@@ -77,7 +77,7 @@ class Locator:
         torch.set_anomaly_enabled(on, not on)
 
     def count(self, call: Call) -> int:
-        """Notes one more call at this place. The ops of one autograd node count as one."""
+        """Counts one more call at this place. The ops of one autograd node count as one."""
         if not torch.is_anomaly_enabled():  # Lightning switches it off for each run
             torch.set_anomaly_enabled(True, False)
         module, offset = None, None

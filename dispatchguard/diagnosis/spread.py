@@ -28,7 +28,7 @@ _MOST_KEPT = 16
 _MOVERS = DATA_MOVERS | TRANSFERS
 _CHOICES = re.compile(r"aten\.(arg(min|max)|multinomial|topk|sort|bernoulli_?|max\.dim|min\.dim)(\.|$)")
 # What these save for their backward ops is partly uninitialised, or infinite by design.
-_SAVES_NOTES = re.compile(r"(attention|ctc_loss|log_sigmoid)(?!.*backward)")
+_SAVES_STATE = re.compile(r"(attention|ctc_loss|log_sigmoid)(?!.*backward)")
 _NO_DATA = frozenset({"logsumexp", "log_alpha", "buffer", "ord", "p"})  # in the last two, infinity names a norm
 _TESTS = aten("isnan eq ne lt le gt ge nan_to_num nan_to_num_")
 _DIVISIONS = aten("div div_ rsqrt rsqrt_ reciprocal reciprocal_")
@@ -67,7 +67,7 @@ class Spread:
         self._last_skipped = -1
 
     def before(self, call: Call) -> Call:
-        """Notes what the call is about to be fed. Returns it with operands that it will not overwrite."""
+        """Looks at what the call is about to be fed. Returns it with operands that it will not overwrite."""
         for tensor in _read(call) if self._origins else ():
             origin = self._origins.get(tensor.untyped_storage())
             if origin is not None and (not origin.reached or call.op.packet == OVERFLOW_CHECK):
@@ -107,7 +107,7 @@ class Spread:
         outputs, made_here = outputs_of(call, result), None
         if call.get("non_blocking"):
             torch.get_device_module(transfer_for(call).device.type).synchronize()
-        for position, output in enumerate(outputs[:1] if _SAVES_NOTES.search(call.op.packet) else outputs):
+        for position, output in enumerate(outputs[:1] if _SAVES_STATE.search(call.op.packet) else outputs):
             if not isinstance(output, float | complex) and not can_be_odd(output):
                 continue
             origin = None
@@ -123,9 +123,9 @@ class Spread:
                 elif isinstance(output, torch.nn.Parameter) and call.op.packet not in DATA_MOVERS:
                     self._reach(origin, "a parameter", True)
             if isinstance(output, Tensor):
-                self._note(call, output, origin)
+                self._remember(call, output, origin)
 
-    def _note(self, call: Call, output: Tensor, origin: Origin | None) -> None:
+    def _remember(self, call: Call, output: Tensor, origin: Origin | None) -> None:
         storage = output.untyped_storage()
         if origin is not None:
             self._origins[storage] = origin

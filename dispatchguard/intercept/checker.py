@@ -52,7 +52,7 @@ class Checker(Protocol):
     def is_out_of_time(self) -> Callable[[], bool]:
         """Tells whether new shapes of known classes go unchecked for now. The fast path calls it."""
 
-    def note_refusal(self, call: Call, error: Exception) -> None:
+    def on_refusal(self, call: Call, error: Exception) -> None:
         """The device raised an error in a check, for a call that the CPU has now answered."""
 
     def check(self, call: Call, interceptor: type, kernel: Kernel, remedy: Remedy) -> Outcome:

@@ -173,7 +173,7 @@ class Engine:
         if error is not None:
             try:
                 result = self.retry_on_cpu(call, interceptor, error, is_untouched)
-                self.checker.note_refusal(call, error)
+                self.checker.on_refusal(call, error)
                 return result
             finally:
                 del error  # its traceback holds this frame, and that cycle would keep the user's tensors alive
@@ -255,7 +255,7 @@ class Engine:
             made = self._track_results(result)
         if versions and not op.has_kernel("ADInplaceOrView"):  # it leaves counting writes to the ops inside
             torch.autograd.graph.increment_version([t for t, before in versions if version_of(t) == before])
-        # A remedy's own views and buffers are no news.
+        # The views and buffers that a remedy makes for itself are not reported.
         if (verdict.action not in ("store", "float32") or not skip) and not thread.is_in_trial():
             seconds = 0.0 if skip else perf_counter() - started  # the remedy around it counts that time
             self.recorder.record(op.name, entry, verdict.action, verdict.detail, bytes_moved, made, seconds)

@@ -28,7 +28,7 @@ def _allows(options: Settings, call: Call, verdict: Verdict) -> bool:
 
 
 def may_set_lowered_tensor(options: Settings, call: Call) -> bool:
-    """Metadata does not show that a tensor was lowered, so no such call can be cached as safe."""
+    """Whether this may be `set_` on a float64 tensor made in float32. No key shows that, so it is never cached."""
     return options.float64 == "float32" and call.op.packet == "aten.set_"
 
 

@@ -14,7 +14,7 @@ from dispatchguard.intercept.state import came_from_user
 from dispatchguard.policy.composites import has_known_inner_ops
 from dispatchguard.policy.decide import Verdict, involves_device
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.policy.ops.roles import READS_DEVICE_NOTES, Role, is_written
+from dispatchguard.policy.ops.roles import READS_DEVICE_LAYOUT, Role, is_written
 from dispatchguard.policy.ops.signatures import EXACT, SIGNATURE
 from dispatchguard.policy.policy import DEVICE_ERROR, Policy
 from dispatchguard.remedies.cpu.fallback import cpu_kernel
@@ -28,7 +28,7 @@ _NEVER_RETRIED = (GuardError, torch.OutOfMemoryError, torch.AcceleratorError)
 
 
 def mark_not_retryable(error: BaseException) -> None:
-    """The CPU's own refusals read like the device's, and an enclosing op must not retry them."""
+    """Keeps an enclosing op from retrying this error. The CPU's own refusals read like the device's."""
     vars(error)[_FINAL] = True
 
 
@@ -43,7 +43,7 @@ def as_refusal(policy: Policy, call: Call, error: Exception) -> Verdict | None:
         return None  # the user has asked to see missing kernels
     if cpu_kernel(call.op) is None:
         return None  # such as cudnn_convolution: the op around it is the one to retry
-    if not involves_device(policy, call) or READS_DEVICE_NOTES.search(call.op.packet):
+    if not involves_device(policy, call) or READS_DEVICE_LAYOUT.search(call.op.packet):
         return None
     said = f"It said: {re.split(_SENTENCE_END, message.strip(), maxsplit=1)[0][:_MAX_QUOTED]}"
     if (refusal := policy.refusal_for(message)) is not None:

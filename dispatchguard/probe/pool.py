@@ -30,7 +30,7 @@ class Crash(NamedTuple):
     """A worker died or hung in the middle of a task."""
 
     how: str  # "aborts" or "hangs"
-    note: Any  # the last thing that the worker said it would do
+    announced: Any  # the last thing that the worker said it would do
     said: str
 
 
@@ -49,7 +49,7 @@ class Channel:
         self.send = pipe.send
         self._slot, self._heartbeat = slot, heartbeat
 
-    def note(self, checkpoint: Any) -> None:
+    def announce(self, checkpoint: Any) -> None:
         """Says what comes next. It goes to shared memory, which is cheap and outlives the process."""
         if len(text := pickle.dumps(checkpoint)) > _NOTE_BYTES:
             text = pickle.dumps(None)
@@ -75,7 +75,7 @@ def _serve(start: Callable[[], object], pipe: Connection, slot: Any, heartbeat: 
         while True:
             task = pipe.recv()
             os.truncate(log, 0)
-            channel.note(None)
+            channel.announce(None)
             task(channel)
             pipe.send(Done())
     except EOFError:
@@ -122,7 +122,10 @@ class _Worker:
 
 
 class Pool:
-    """`start` runs once in each worker. Add to `tasks` at any time, also while `results` is being read."""
+    """Runs tasks in worker processes, and replaces a worker that dies, since the device may abort any of them.
+
+    `start` runs once in each worker. Add to `tasks` at any time, also while `results` is being read.
+    """
 
     def __init__(self, start: Callable[[], object], size: int, timeout: float, may_fork: bool) -> None:
         self.tasks: deque[Task] = deque()

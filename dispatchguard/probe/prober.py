@@ -1,4 +1,4 @@
-"""Checks every ATen call behind a sample, so that a fault is laid at the door of the op that has it."""
+"""Checks every ATen call behind a sample, so that a fault is put down to the very op that has it."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class Prober:
 
     def set_checkpoint(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.channel.note(checkpoint)
+        self.channel.announce(checkpoint)
 
     def finding(self, call: Call) -> None:
         return None
@@ -105,8 +105,8 @@ class Prober:
     def is_out_of_time(self) -> bool:
         return False
 
-    def note_refusal(self, call: Call, error: Exception) -> None:
-        """A probe's engine retries nothing."""
+    def on_refusal(self, call: Call, error: Exception) -> None:
+        """Does nothing, since a probe's engine retries nothing."""
 
     def need(self, call: Call, interceptor: type) -> Need:
         is_watched = self.engine.caches[call.op].rules.role in _WATCHED and is_dense_layout(call)

@@ -68,14 +68,14 @@ class RuleTask:
         torch.manual_seed(0)
         state = NO_ANSWER
         for flavour in ("small", "large", "nan"):
-            channel.note(None)
+            channel.announce(None)
             try:
                 call = model.map_tensors(partial(_filled, self.device, flavour))
                 check = CrossCheck(call)
                 check.whole  # noqa: B018 - raises what the CPU raises
             except Exception:
                 continue
-            channel.note(ON_DEVICE)
+            channel.announce(ON_DEVICE)
             try:
                 problem = check.run(Call.run).problem
             except Exception:

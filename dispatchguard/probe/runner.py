@@ -69,7 +69,7 @@ class ProbeRun:
         elif isinstance(message, Unexplained):
             self.unexplained.setdefault(task.entry, f"{task.dtype}: {message.detail}")
         elif isinstance(message, Crash):
-            if (checkpoint := message.note) is None or (checkpoint.is_on_device and checkpoint.features is None):
+            if (checkpoint := message.announced) is None or (checkpoint.is_on_device and checkpoint.features is None):
                 self.unexplained.setdefault(task.entry, f"{task.dtype}: {message.how}. {message.said}")
             if checkpoint is None:
                 return True
@@ -90,7 +90,9 @@ class ProbeRun:
         for task, message in pool.results():
             if isinstance(message, Crash):
                 message = (
-                    recheck_rules.REPRODUCES if message.note == recheck_rules.ON_DEVICE else recheck_rules.NO_ANSWER
+                    recheck_rules.REPRODUCES
+                    if message.announced == recheck_rules.ON_DEVICE
+                    else recheck_rules.NO_ANSWER
                 )
             if isinstance(message, str):
                 self.shipped[task.rule.id] = message

@@ -23,7 +23,7 @@ _ASKED_FOR = "_dispatchguard_asked_for"
 
 
 def wide_dtype_made_by(policy: Policy, role: Role, call: Call) -> torch.dtype | None:
-    """Of a call that asks for a new tensor on the device in such a dtype."""
+    """The wide dtype, such as float64, in which the call asks for a new tensor on the device, or None."""
     if role is Role.RETYPING or (call.device is not None and call.device.type not in policy.target.device_types):
         return None
     return dtype if (dtype := requested_dtype(call)) in LOWERED and dtype in policy.gaps else None

@@ -49,7 +49,7 @@ def uninterrupted(work: Callable[[], None]) -> None:
 
 
 def holding_ctrl_c(work: Callable[[], T]) -> T:
-    """The same for work that must not be repeated, such as an in-place op in pieces. It costs two system calls."""
+    """Delays Ctrl-C until work ends that cannot be repeated, such as an in-place op in pieces. Two system calls."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         return work()

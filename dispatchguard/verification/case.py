@@ -35,17 +35,21 @@ _FILLS = ("aten.zero_", "aten.fill_")
 Conclusion = tuple[Literal["healthy", "unchecked", "inconclusive"], str]
 
 
-def _noting(findings: Findings, keys: Keys, seen: Finding, values: Values) -> AbstractContextManager[None]:
+def _recording(findings: Findings, keys: Keys, seen: Finding, values: Values) -> AbstractContextManager[None]:
     if findings.folder is None:
         return nullcontext()
     if values == "large values":
-        return findings.noting(replace(seen, kind="aborts", key=keys.family))
-    return findings.noting(replace(described(keys, seen), kind="aborts", family=keys.family, extent=keys.extent))
+        return findings.recording(replace(seen, kind="aborts", key=keys.family))
+    return findings.recording(replace(described(keys, seen), kind="aborts", family=keys.family, extent=keys.extent))
 
 
 @dataclass
 class Case:
-    """Clears the call only if a wrong kernel would have shown, and condemns it only if it is wrong twice."""
+    """Checks one call, and stores what that proved.
+
+    A call is healthy only if a wrong kernel would have shown, and faulty only if it is wrong twice, since later runs
+    rely on either finding.
+    """
 
     call: Call
     keys: Keys
@@ -61,22 +65,22 @@ class Case:
         file, line = users_line()[0]
         self._seen = Finding(self.keys.op, self.keys.signature, "wrong", self.keys.shape, location=f"{file}:{line}")
         # No bound method: a cycle would keep the user's tensors alive until the next collection.
-        noting = partial(_noting, self.memory.findings, self.keys, self._seen)
-        self.examination = Examination(self.call, self.scrutiny, self.kernel, noting, self.memory.device.synchronize)
+        recording = partial(_recording, self.memory.findings, self.keys, self._seen)
+        self.examination = Examination(self.call, self.scrutiny, self.kernel, recording, self.memory.device.synchronize)
         self._watch = thread.watch()
 
     def run_unchecked(self, conclusion: Conclusion | None, result: Any = NOT_RUN) -> Outcome:
-        """Makes the user's call, unless there is its result. Without a conclusion, only this run is spared a check."""
+        """Runs the user's call, unless `result` is given, and stores the conclusion. With none, later runs check it."""
         try:
             result = self.examination.run_for_user(self.call) if result is NOT_RUN else result
         except Exception as error:
             return Outcome(error=error, is_untouched=False)
         keys, memory = self.keys, self.memory
-        memory.findings.note_survival(keys)
+        memory.findings.mark_survived(keys)
         if conclusion is None:
-            memory.note_tries(keys.shape, keys.signature)
+            memory.count_tries(keys.shape, keys.signature)
         elif self._watch.saw(REMEDY, FALLBACK):  # a hook mended an op inside it, which the mode would not see
-            memory.note_tries((keys.shape, self.interceptor), (keys.signature, self.interceptor))
+            memory.count_tries((keys.shape, self.interceptor), (keys.signature, self.interceptor))
             memory.tally.meet(keys.op, keys.signature)
         else:
             memory.conclude(keys, *conclusion)
@@ -87,7 +91,7 @@ class Case:
         if not self.memory.is_settled(self.keys.layouts) and self.examination.is_small:
             told = self.examination.rehearse()
             if not isinstance(told, Suspicion):
-                self.memory.note_tried(self.keys, self.keys.layouts)
+                self.memory.mark_tried(self.keys, self.keys.layouts)
                 is_proved = told is True
             elif (confirmed := self.examination.repeated(told, _REPEATS))[0] is not None:
                 return self._suspect(told, confirmed)
@@ -130,11 +134,11 @@ class Case:
             if isinstance(was_tried := self.examination.on_large_values(), Suspicion):
                 return self._suspect(was_tried)
             if was_tried:
-                self.memory.note_tried(self.keys, self.keys.family)
+                self.memory.mark_tried(self.keys, self.keys.family)
         return self.run_unchecked(conclusion, result)
 
     def _result_of(self, check: CrossCheck, trial: Trial) -> Any:
-        """The user's own, if the trial has made it."""
+        """The result to hand to the user, or NOT_RUN if the trial has not made one that can be used."""
         if trial.result is NOT_RUN or not check.is_beside:
             return trial.result
         return thread.run_as_own(partial(hand_over, self.call, trial.ran, trial.result)) if self.checks_all else NOT_RUN

@@ -76,7 +76,7 @@ def cpu_outputs(call: Call, seed: int = 0, earlier: dict[int, tuple[Tensor, bool
 
 
 def has_same_bytes(first: Tensor, second: Tensor) -> bool:
-    """Unlike `torch.equal`, this holds of NaN."""
+    """Compares bit for bit, so that a NaN equals itself, as it does not for `torch.equal`."""
     flat = (each.resolve_conj().resolve_neg().reshape(-1, 1).contiguous() for each in (first, second))
     runs = [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in flat]
     # `torch.equal` takes one element at a time, whatever its size.
@@ -147,7 +147,7 @@ class Comparison:
         return not is_tiny_draw and any(proof.tells(*each) for each in self._telling)
 
     def weak_operands(self) -> set[Operand]:
-        """Those whose values prove little: zeros, padding, one value throughout, NaN, or repeated indices."""
+        """The operands whose values prove little: zeros, padding, one value throughout, NaN, or repeated indices."""
         read = (each for each in members(self._before) if not is_overwritten(self._before, each[0]))
         return {operand for argument, operand, tensor in read if proof.is_weak(argument.name, tensor)}
 

@@ -18,7 +18,7 @@ from dispatchguard.intercept.state import raise_if_from_user, thread
 from dispatchguard.policy.decide import is_plain_copy
 from dispatchguard.policy.ops.axes import Operand, axes_of
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.policy.ops.roles import READS_DEVICE_NOTES, Role, is_overwritten, is_written
+from dispatchguard.policy.ops.roles import READS_DEVICE_LAYOUT, Role, is_overwritten, is_written
 from dispatchguard.policy.policy import OpRules
 from dispatchguard.remedies import raw_bytes
 from dispatchguard.remedies.cpu.fallback import cpu_kernel, transfer_for
@@ -119,7 +119,7 @@ def obstacle_to(rules: OpRules, call: Call) -> str | None:
         return "the CPU has no kernel for it"
     if call.get("dropout_p") or (call.get("dropout") and call.get("train")):
         return "it mixes random draws into its sums"
-    return "it reads what the device saved in a layout of its own" if READS_DEVICE_NOTES.search(op.packet) else None
+    return "it reads what the device saved in a layout of its own" if READS_DEVICE_LAYOUT.search(op.packet) else None
 
 
 class CrossCheck:

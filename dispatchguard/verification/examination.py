@@ -40,6 +40,8 @@ class Suspicion(NamedTuple):
 
 
 class Repeat(NamedTuple):
+    """The outcome of running a suspect call again."""
+
     confirmed: Suspicion | None  # if the fault showed again
     agreed: Trial | None  # else a trial that agreed
     runs: int
@@ -53,11 +55,11 @@ class Examination:
         call: Call,
         scrutiny: Scrutiny,
         kernel: Kernel,
-        noting: Callable[[Values], AbstractContextManager[Any]],
+        recording: Callable[[Values], AbstractContextManager[Any]],
         wait: Callable[[], object],
     ) -> None:
-        """If the process ends inside `noting`, the next one knows."""
-        self.call, self.scrutiny, self._kernel, self._noting = call, scrutiny, kernel, noting
+        """If the process ends inside `recording`, the next one knows."""
+        self.call, self.scrutiny, self._kernel, self._recording = call, scrutiny, kernel, recording
         self._skip = thread.own_work().rule_ids
         self._wait = wait
         self.users_seconds = 0.0  # the longest run, which compiled the kernel as the user's own call would have
@@ -76,7 +78,7 @@ class Examination:
         return self._run(partial(thread.run_as_own, work, self._skip, guarded=True, trial=True), values)
 
     def _run(self, work: Callable[[], Any], values: Values) -> Any:
-        with self._noting(values):
+        with self._recording(values):
             started = perf_counter()
             result = work()
             self._wait()
@@ -90,7 +92,7 @@ class Examination:
         return CrossCheck(self.call, self.scrutiny)
 
     def first_trial(self, check: CrossCheck, keeps_writes: bool) -> Trial:
-        """On the user's values. Unless it runs beside their call, it is that call. It raises the device's errors."""
+        """Runs the call on the user's values, as their own call unless it needs copies. Raises the device's errors."""
         is_users = keeps_writes or not check.is_beside
         trial = check.run(self.run_for_user if is_users else self.run_aside, draws_for_user=is_users)
         if not keeps_writes:
@@ -112,7 +114,7 @@ class Examination:
             return None
 
     def stand_ins_for(self, trial: Trial) -> OwnValues | None:
-        """None where the user's values have proved enough, or no others can be had."""
+        """The guard's own values to try next. None if the user's proved enough, or no others can be made."""
 
         def plan() -> OwnValues | None:
             if uses_randomness(self.call) and "generator" not in self.call.op.arguments:
@@ -125,7 +127,7 @@ class Examination:
         return own(self.call, plan)
 
     def on_own_values(self, stand_ins: OwnValues | None = None) -> Suspicion | bool | None:
-        """A suspicion; else whether some values told. None: none could be tried."""
+        """Tries the guard's values. Returns a Suspicion, else whether they were conclusive, or None if none ran."""
         told = None
         scrutiny = self.scrutiny._replace(copies_operands=self.is_small)
         if uses_randomness(self.call) and "generator" not in self.call.op.arguments:
@@ -149,7 +151,7 @@ class Examination:
         return Suspicion(check, trial.problem) if trial and trial.problem else None
 
     def on_large_values(self) -> Suspicion | bool:
-        """A suspicion; else whether the family has now been tried."""
+        """Tries large values. Returns a Suspicion, else whether any could be tried."""
         was_tried = False
         for call in self._each(partial(large_values.calls_on_large_values, self.call)):
             was_tried, check = True, CrossCheck(call, _LARGE)

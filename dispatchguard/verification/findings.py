@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from dispatchguard._util import printable, user_path
 from dispatchguard.policy.target import Target
-from dispatchguard.verification.crash_notes import CrashNotes, Death
+from dispatchguard.verification.crash_records import CrashRecords, Death
 from dispatchguard.verification.keys import Keys, digest
 from dispatchguard.verification.line_file import append_line, read_lines
 from dispatchguard.verification.observations import CallFeatures
@@ -99,10 +99,10 @@ class Findings:
         self.passes: dict[str, Finding] = {}  # by the key of a shape, a class or a family
         self.follows_unseen_end = False  # whether the last run ended in a call that was not being checked
         self._killed: set[str] = set()
-        self._notes = CrashNotes(folder / "running") if folder else None
-        if folder and self._notes:
-            # The notes first: another process that has read one removes it only after it has stored the finding.
-            with self._notes.deaths() as deaths:
+        self._records = CrashRecords(folder / "running") if folder else None
+        if folder and self._records:
+            # The records first: another process that has read one removes it only after it has stored the finding.
+            with self._records.deaths() as deaths:
                 for finding in filter(None, map(_parsed, read_lines(folder / PASSES) + read_lines(folder / FAULTS))):
                     self._remember(finding)
                 for death in deaths:
@@ -150,48 +150,50 @@ class Findings:
                 if known is None or known.kind == "inconclusive" or (known.kind, finding.kind) == _BETTER:
                     self.passes[key] = finding
 
-    def note_survival(self, keys: Keys) -> None:
+    def mark_survived(self, keys: Keys) -> None:
         """The call has run to its end, so an earlier kill inside it was no fault of its own."""
         if keys.signature in self._killed:
             self.add(Finding(keys.op, keys.signature, "lifted"))
 
     def _learn_from(self, death: Death) -> None:
-        if (noted := _parsed(death.note)) is None:
+        if (recorded := _parsed(death.record)) is None:
             return
-        if noted.key == _UNSEEN_END:
+        if recorded.key == _UNSEEN_END:
             # Where the cause is not known, only a run that had skipped checks has something to make up for.
-            if death.was_crash or (death.was_crash is None and noted.reason):
-                self.add(noted)
+            if death.was_crash or (death.was_crash is None and recorded.reason):
+                self.add(recorded)
                 log.warning(
                     "dispatchguard: the last run ended abruptly, so this one checks every new shape. If it happens "
                     "again, one run with DISPATCHGUARD_VERIFY=all finds the op, and later runs avoid it."
                 )
             return
-        doubtful = replace(noted, family="")
+        doubtful = replace(recorded, family="")
         if death.was_crash:
-            self.add(noted)
+            self.add(recorded)
             outcome = "That kind of call now runs on the CPU; `dispatchguard cache --clear` undoes that."
-        elif death.was_crash is None or noted.key in self._killed:
+        elif death.was_crash is None or recorded.key in self._killed:
             self.add(replace(doubtful, until=time.time() + _DOUBT_SECONDS))
             outcome = "That kind of call runs on the CPU for a week; `dispatchguard cache --clear` undoes that."
         else:
-            self.add(replace(noted, kind="killed"))
+            self.add(replace(recorded, kind="killed"))
             self._remember(doubtful)
             outcome = "It was killed, perhaps through no fault of the op, which runs on the CPU in this run only."
-        op = noted.op.replace("::", ".")
-        if noted.op.startswith("dispatchguard::"):
+        op = recorded.op.replace("::", ".")
+        if recorded.op.startswith("dispatchguard::"):
             op, outcome = "a compiled graph", outcome.replace("on the CPU", "eagerly")
-        log.warning("dispatchguard: %s", printable(f"the last run ended inside {op}, at {noted.location}. {outcome}"))
+        log.warning(
+            "dispatchguard: %s", printable(f"the last run ended inside {op}, at {recorded.location}. {outcome}")
+        )
 
-    def noting(self, abort: Finding) -> AbstractContextManager[None]:
+    def recording(self, abort: Finding) -> AbstractContextManager[None]:
         """If the process ends inside this context, the next one stores the finding."""
-        return self._notes.noting(_encoded(abort)) if self._notes else nullcontext()
+        return self._records.recording(_encoded(abort)) if self._records else nullcontext()
 
-    def note_running(self, skips_checks: bool) -> None:
+    def record_running(self, skips_checks: bool) -> None:
         """If the process crashes outside any check from now on, the next one checks every new shape."""
-        if self.folder is None or self._notes is None:
+        if self.folder is None or self._records is None:
             return
-        self._notes.note_always(_encoded(Finding("", _UNSEEN_END, "running", reason="skips" * skips_checks)))
+        self._records.record_always(_encoded(Finding("", _UNSEEN_END, "running", reason="skips" * skips_checks)))
         if self.follows_unseen_end:  # this is that next run, and the one after it need not be so slow
             append_line(self.folder / FAULTS, _encoded(Finding("", _UNSEEN_END, "lifted")), _latest)
 
@@ -200,7 +202,7 @@ _BETTER = ("unchecked", "healthy")
 
 
 def root_folder() -> Path | None:
-    """None where DISPATCHGUARD_CACHE switches the cache off."""
+    """The folder of all caches, or None where DISPATCHGUARD_CACHE switches the cache off."""
     if not (given := os.environ.get("DISPATCHGUARD_CACHE", "").strip()):
         import platformdirs
 
@@ -221,5 +223,5 @@ _shared = lru_cache(maxsize=8)(Findings)
 
 
 def findings_for(target: Target) -> Findings:
-    """The same for every guard in the process, unless nothing is kept."""
+    """The target's findings. All guards in the process share them, unless the cache is off."""
     return _shared(folder) if (folder := folder_for(target)) else Findings()

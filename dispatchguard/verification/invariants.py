@@ -246,7 +246,7 @@ def _writes_twice(call: Call) -> bool:
 
 @_register("index_put index_put_impl unsafe_index_put scatter index_copy put max_unpool2d max_unpool3d")
 def _scattered(call: Call, outputs: list[Any]) -> list[Any]:
-    """Of two writes to one place, either may win."""
+    """Allows for two writes to one place, of which either may win."""
     commutes = call.get("accumulate") or call.get("reduce") or "value" in call.op.arguments
     if commutes or ((values := call.get("values")) is not None and values.numel() == 1):
         return outputs

@@ -26,7 +26,7 @@ def digest(value: object) -> str:
 
 
 def _ordered(value: Any) -> Any:
-    """A set prints in another order in each process."""
+    """Sorts sets, which print in another order in each process."""
     if isinstance(value, frozenset):
         return sorted(map(repr, value))
     return tuple(map(_ordered, value)) if type(value) is tuple else value

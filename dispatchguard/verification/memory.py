@@ -25,12 +25,12 @@ _tallies: WeakKeyDictionary[Findings, Tally] = WeakKeyDictionary()
 
 
 def described(keys: Keys, finding: Finding) -> Finding:
-    """With what a rule could be inferred from."""
+    """The finding, with the call's features and example, from which a rule can be inferred."""
     return replace(finding, features=keys.features, example=keys.example)
 
 
 class Memory:
-    """Tells what needs no more checks. What was merely tried ends with the run; only a proof reaches the findings."""
+    """Says which calls need no more checks. A try counts for this run only; a proof is stored in the findings."""
 
     def __init__(self, findings: Findings, target: Target, trusts_earlier_runs: bool) -> None:
         self.findings = findings
@@ -51,14 +51,14 @@ class Memory:
             self.observe(found)
         return True
 
-    def note_tries(self, *keys: Hashable, count: int = MOST_TRIES) -> None:
+    def count_tries(self, *keys: Hashable, count: int = MOST_TRIES) -> None:
         clear_if_full(self._tries, _MAX_KEYS)
         for key in keys:
             self._tries[key] += count
 
     def conclude(self, keys: Keys, kind: Literal["healthy", "unchecked", "inconclusive"], reason: str = "") -> None:
-        """Of a call that has run without a fault. An unchecked one with no reason is a mere copy."""
-        self.note_tries(keys.shape, keys.signature, count=1 if kind == "inconclusive" else MOST_TRIES)
+        """Stores the outcome for a call that ran without a fault. "unchecked" with no reason is a mere copy."""
+        self.count_tries(keys.shape, keys.signature, count=1 if kind == "inconclusive" else MOST_TRIES)
         if kind == "healthy" or reason:
             self.tally.meet(keys.op, keys.signature, reason)
         finding, known = Finding(keys.op, keys.signature, kind, keys.shape, reason), self.findings.passes
@@ -68,9 +68,9 @@ class Memory:
             self.observe(finding := described(keys, finding))
         self.findings.add(finding, keys.is_lasting)
 
-    def note_tried(self, keys: Keys, key: str) -> None:
-        """Of a trial that each family needs only once."""
-        self.note_tries(key)
+    def mark_tried(self, keys: Keys, key: str) -> None:
+        """Stores that a trial has been made which each family needs only once."""
+        self.count_tries(key)
         if not self.findings.settled(key):
             self.findings.add(Finding(keys.op, key, "tried"), keys.is_lasting)
 

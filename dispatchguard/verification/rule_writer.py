@@ -68,7 +68,7 @@ def pack_text(rules: list[Rule], description: str, target: Target) -> str:
 
 
 class RuleFile:
-    """Can be written again and again. A file that was there before is kept as `NAME.bak`."""
+    """Writes a rule file, any number of times. A file that was there before is kept as `NAME.bak`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = user_path(path, "cannot write the rules")

@@ -32,6 +32,8 @@ _DRAWS_BY_ELEMENT = re.compile(r"aten\.((uniform|normal|random|exponential|berno
 
 
 class Slice(NamedTuple):
+    """A part of a large call that is small enough to recompute on the CPU."""
+
     before: Call  # with what the operands held
     after: Call  # with what the device has written
     results: list[Any]
@@ -99,7 +101,7 @@ def _rows_of_convolution(part: Slice, is_far: bool) -> Slice:
 
 
 def _rows_of_causal_attention(part: Slice, is_far: bool) -> Slice:
-    """They become an axis once the mask is spelt out."""
+    """Cuts causal attention by rows, which become independent once the mask is explicit."""
     query, keys = part.after["query"], part.after["key"].shape[-2]
     mask_name = next((name for name in ("attn_mask", "attn_bias") if name in part.after.op.arguments), None)
     plain = part.after.replace(is_causal=False)
@@ -152,7 +154,7 @@ def shrunk(call: Call, most: int) -> Call | None:
 
 
 def _last_draws(call: Slice) -> Slice | None:
-    """Of an op that draws for each element alone, such as `normal_` or dropout."""
+    """The far end of the result of an op that draws for each element alone, such as `normal_` or dropout."""
     tensors = [*(tensor for _, tensor in call.after.tensors), *tensors_in(call.results)]
     is_plain = all(each.is_contiguous() and each.shape == tensors[0].shape for each in tensors)
     if not is_plain or not _DRAWS_BY_ELEMENT.match(call.after.op.packet):

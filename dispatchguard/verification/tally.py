@@ -13,7 +13,7 @@ from dispatchguard.verification.observations import Observations
 
 
 class Tally:
-    """Shared by the guards that share their findings, as their budget is."""
+    """Counts what this process has compared, for the report. Guards that share their findings share one."""
 
     def __init__(self, target: Target) -> None:
         self.observations = Observations()

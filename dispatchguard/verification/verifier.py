@@ -31,9 +31,9 @@ _NOT_PURE = "it is a library's op that no pack lists as pure"
 
 
 class Verifier:
-    """The engine's checker: it has each new class of shapes checked, and each new shape while there is time.
+    """Decides which calls are compared with the CPU: each new class of shapes, and each new shape as time allows.
 
-    Rules trail new chips and releases, so the machine itself is asked.
+    Rules lag behind new chips and releases, so the machine itself has to be asked.
     """
 
     def __init__(self, policy: Policy, findings: Findings, verify: Verify = None) -> None:
@@ -43,7 +43,7 @@ class Verifier:
         self.listeners: list[Callable[[Call, Suspicion], object]] = []  # each is told of every wrong answer
         self.is_out_of_time = self.tally.budget.is_spent
         self._policy, self._verify, self._checks_all = policy, verify, verify == "all"
-        self._noted: tuple[int, bool] | None = None  # a process, and whether it skips checks
+        self._recorded: tuple[int, bool] | None = None  # a process, and whether it skips checks
 
     @property
     def is_thorough(self) -> bool:
@@ -75,7 +75,7 @@ class Verifier:
             return Need.NOTHING
         started, is_pure = perf_counter(), self._policy.is_pure(call.op)
         keys, memory = Keys(call, is_pure), self.memory
-        self._note_running()
+        self._record_running()
         if fault := self._fault(call, keys):
             can_show = fault.shows_on == "large values" or (fault.shows_on and fault.shape == keys.shape)
             return Need.CLASS if can_show and fault.key not in memory.problems else Need.NOTHING
@@ -97,11 +97,11 @@ class Verifier:
         self.tally.budget.charge(perf_counter() - started)  # ever new shapes that earlier runs know cost time too
         return Need.SEEN if is_seen else Need.LATER if self.is_out_of_time() else Need.SHAPE
 
-    def _note_running(self) -> None:
+    def _record_running(self) -> None:
         now = os.getpid(), self.is_out_of_time()
-        if self._noted not in (now, (now[0], True)):
-            self._noted = now
-            self.findings.note_running(skips_checks=now[1])
+        if self._recorded not in (now, (now[0], True)):
+            self._recorded = now
+            self.findings.record_running(skips_checks=now[1])
 
     def check(self, call: Call, interceptor: type, kernel: Kernel, remedy: Remedy) -> Outcome:
         # While a CUDA graph is being captured nothing runs, and reading a tensor would spoil the capture.
@@ -120,7 +120,7 @@ class Verifier:
                 self.tally.seconds += (seconds := perf_counter() - started - case.examination.users_seconds)
                 if is_extra:
                     self.tally.budget.charge(seconds)
-                    self._note_running()
+                    self._record_running()
 
     def _conduct(self, case: Case) -> Outcome:
         call, rules = case.call, self._policy.rules_for(case.call.op)
@@ -140,6 +140,6 @@ class Verifier:
         for listener in self.listeners:
             listener(call, suspicion)
 
-    def note_refusal(self, call: Call, error: Exception) -> None:
+    def on_refusal(self, call: Call, error: Exception) -> None:
         with NoTorchFunction():
             self.memory.observe(described(Keys(call), Finding("", "", "wrong")), first_line(error), "refuses")

@@ -122,7 +122,7 @@ def test_shipped_rule_is_judged_by_its_example(device, ledger, fault, tensor, st
     rule, sent = Rule(id="a", reason="b", ops=["aten.cumsum"], action="cpu", example=example), []
     ledger.break_op("cumsum", torch.float32, fault)
     try:
-        recheck_rules.RuleTask(device, rule)(SimpleNamespace(send=sent.append, note=lambda checkpoint: None))
+        recheck_rules.RuleTask(device, rule)(SimpleNamespace(send=sent.append, announce=lambda checkpoint: None))
     finally:
         ledger.break_op("cumsum", torch.float32, "")
     assert sent == [state]
@@ -143,7 +143,7 @@ def test_interrupt_keeps_the_findings(tmp_path, ledger):
 
 
 def misbehave(how, channel):
-    channel.note(how)
+    channel.announce(how)
     if how == "aborts":
         print("last words", flush=True)
         os.abort()

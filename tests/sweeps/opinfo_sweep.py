@@ -81,11 +81,11 @@ class _Task:
         _, report = _guard(self.device, self.setting)
         with harness.small_thresholds(self.setting.small_thresholds):
             for at, case in list(enumerate(cases))[self.start :]:
-                channel.note((at, None))
+                channel.announce((at, None))
                 if (reference := samples.on_cpu(case, self.setting.backward)) is None:
                     continue
                 label = f"sample {at}, {case}"[:_MAX_QUOTED]
-                channel.note((at, (case.is_sparse, label)))
+                channel.announce((at, (case.is_sparse, label)))
                 problem, basis = self._judge(case, *reference)
                 alarms = tuple(f"{label}: {alarm}" for alarm in harness.alarms_in(report))
                 report.clear()
@@ -119,10 +119,10 @@ def sweep(
             pool.tasks.extend(_Task(workers.device, setting, listing.name, dtype) for dtype in wanted)
         for task, message in pool.results():
             if isinstance(message, Crash):
-                if message.note is None:
+                if message.announced is None:
                     message = _Verdict(False, f"making the samples {message.how}: {message.said}")
                 else:
-                    at, on_device = message.note
+                    at, on_device = message.announced
                     pool.tasks.appendleft(replace(task, start=at + 1))
                     if on_device is None:  # the CPU itself has crashed
                         continue

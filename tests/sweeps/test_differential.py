@@ -48,7 +48,7 @@ class Batch(NamedTuple):
 
         trial = differential.Trial(self.interceptor, self.rules, self.checks, self.small)
         seeds = range(self.number * self.size, (self.number + 1) * self.size)
-        for finding in differential.findings(trial, seeds, channel.note):
+        for finding in differential.findings(trial, seeds, channel.announce):
             channel.send(finding)
 
     def __str__(self):
@@ -86,7 +86,7 @@ def sweep(given):
                 count += batch.size
             elif isinstance(message, Crash):
                 text = f"{message.how}: {message.said}"
-                found.append(Finding(batch, *(message.note or (None, [])), text, (text,)))
+                found.append(Finding(batch, *(message.announced or (None, [])), text, (text,)))
             else:
                 found.append(Finding(batch, *message))
             if time.monotonic() < deadline and len(pool.tasks) < given.workers:

@@ -40,14 +40,14 @@ def _try(name, dtype_name, interceptor, most, channel):
     dtype, runnable = getattr(torch, dtype_name), []
     trials = list(module_trials.CATALOGUE[name](dtype))
     for label, trial in random.Random(0).sample(trials, min(most or len(trials), len(trials))):
-        channel.note(f"{label}, on the CPU")
+        channel.announce(f"{label}, on the CPU")
         try:
             runnable.append((label, trial, trial("cpu")))
         except (RuntimeError, ValueError, AssertionError):  # such as options that do not go together
             continue
     with harness.guarded(interceptor) as guard:
         for label, trial, expected in runnable:
-            channel.note(label)
+            channel.announce(label)
             try:
                 problem = module_trials.difference(trial("mps"), expected, dtype)
             except Exception as error:
@@ -81,7 +81,7 @@ def main():
                 pool.tasks.extend(partial(_try, name, dtype, interceptor, given.most) for name in given.names or names)
         for task, message in pool.results():
             if isinstance(message, Crash):
-                verdicts[task.args[:3]].append(f"{message.note}: {message.how}: {message.said}")
+                verdicts[task.args[:3]].append(f"{message.announced}: {message.how}: {message.said}")
             elif not isinstance(message, Done):
                 verdicts[task.args[:3]].append(message)
     failing = {subject: problems for subject, each in sorted(verdicts.items()) if (problems := [*filter(None, each)])}

@@ -29,14 +29,14 @@ def test_nearly_every_fault_is_mended():
 def _find_leads(entry, dtype, channel):
     import planted_faults
 
-    channel.send(planted_faults.leads(entry, dtype, channel.note))
+    channel.send(planted_faults.leads(entry, dtype, channel.announce))
 
 
 def _plant(kernel, leads, given, channel):
     import planted_faults
 
     with harness.small_thresholds(given.small_thresholds):
-        for verdict in planted_faults.verdicts(kernel, leads, given.interceptors, channel.note):
+        for verdict in planted_faults.verdicts(kernel, leads, given.interceptors, channel.announce):
             channel.send(verdict)
 
 
@@ -55,10 +55,10 @@ def sweep(given):
         kernels = [kernel for kernel in sorted(leads) if kernel in given.kernels or not given.kernels][:: given.every]
         pool.tasks.extend(partial(_plant, kernel, dict(leads[kernel]), given) for kernel in kernels)
         for task, message in pool.results():
-            if isinstance(message, Crash) and message.note is None:
+            if isinstance(message, Crash) and message.announced is None:
                 print(f"not swept: {task.args[0]}, where the bare device {message.how}: {message.said}")
             elif isinstance(message, Crash):
-                how, interceptor, label = message.note
+                how, interceptor, label = message.announced
                 rows.append((task.args[0], how, interceptor, f"{label}: {message.how}, and its other faults are left"))
             elif not isinstance(message, Done):
                 rows.append((task.args[0], *message))

@@ -201,7 +201,7 @@ def test_after_an_abort_in_an_unchecked_call_every_shape_is_checked():
 def test_a_process_that_is_still_running_is_no_finding(tmp_path):
     entered, enter = os.pipe()
     if (pid := os.fork()) == 0:
-        with (kept := Findings(tmp_path)).noting(Finding("aten::cumsum", "0", "aborts")):
+        with (kept := Findings(tmp_path)).recording(Finding("aten::cumsum", "0", "aborts")):
             os.write(enter, b".")
             signal.pause()
         del kept

@@ -125,7 +125,7 @@ class CheckedGraph:
         verifier = self._verifier(engine)
         if engine is None or verifier is None:
             if engine is not None and self._fault is None:
-                self._note(engine.checker, self._sizes(inputs), is_settled=True)
+                self._remember(engine.checker, self._sizes(inputs), is_settled=True)
             is_eager = self._code is None or (engine is None and self._fault) or self._follows_eager_run()
             return self._run_eagerly(inputs) if is_eager else self._run_code(inputs)
         fault = self._stored_fault(engine, verifier) if self._code else self._fault
@@ -159,7 +159,7 @@ class CheckedGraph:
         self._pair.ran_eagerly |= not self._is_backward
         return self.graph.run(inputs)
 
-    def _note(self, checker: object, sizes: Hashable, is_settled: bool) -> None:
+    def _remember(self, checker: object, sizes: Hashable, is_settled: bool) -> None:
         if checker is not self._checker or len(self._settled) + len(self._postponed) > _MAX_REMEMBERED:
             self._checker, self._settled, self._postponed = checker, set(), set()
         (self._settled if is_settled else self._postponed).add(sizes)
@@ -173,11 +173,11 @@ class CheckedGraph:
             return None
         keys = Keys(call := call_of(self.graph, device, inputs))
 
-        def noting() -> Any:
-            return verifier.findings.noting(replace(self._finding(), kind="aborts"))
+        def recording() -> Any:
+            return verifier.findings.recording(replace(self._finding(), kind="aborts"))
 
         may_repeat = not self._pair.records_cuda_graphs
-        case = GraphCase(self.graph, engine, device, inputs, self._run_code, self._overwritten, may_repeat, noting)
+        case = GraphCase(self.graph, engine, device, inputs, self._run_code, self._overwritten, may_repeat, recording)
         return case, call, keys
 
     def _run_checked(self, engine: Engine, verifier: Verifier, inputs: list[Any]) -> Any:
@@ -187,13 +187,13 @@ class CheckedGraph:
         case, call, keys = made
         is_extra = not verifier.is_thorough and memory.is_settled(keys.signature)
         if (is_seen := memory.is_settled(keys.shape)) or (is_extra and verifier.is_out_of_time()):
-            self._note(verifier, sizes, is_seen)
+            self._remember(verifier, sizes, is_seen)
             del made, case, call, keys  # they hold inputs that the code frees as it goes
             return self._run_code(inputs)
         case.inputs = list(inputs)
         if (obstacle := self.graph.obstacle(engine.policy)) or MISMATCH.id in engine.policy.ignore:
-            result = case.run_noted(inputs)
-            memory.conclude(keys, "unchecked", obstacle) if obstacle else memory.note_tries(keys.shape)
+            result = case.run_recorded(inputs)
+            memory.conclude(keys, "unchecked", obstacle) if obstacle else memory.count_tries(keys.shape)
             return result
         inputs.clear()
         tally.checks += 1
@@ -202,7 +202,7 @@ class CheckedGraph:
             ending = case.run()
             if not ending.problem:
                 memory.conclude(keys, *_conclusion(ending))
-                verifier.findings.note_survival(_of_whole_graph(keys, self.graph.key))
+                verifier.findings.mark_survived(_of_whole_graph(keys, self.graph.key))
                 return ending.result
             return self._suspect(verifier, case, call, keys, ending)
         finally:
@@ -225,7 +225,7 @@ class CheckedGraph:
         if is_real or not self._can_run_eagerly():
             self._condemn(verifier, fault, ending.problem, is_lasting=is_real)
         else:
-            memory.note_tries(keys.shape, count=is_excused)
+            memory.count_tries(keys.shape, count=is_excused)
         if not is_excused:
             self._report(case.engine, fault, ending.problem)
         return result if self._can_run_eagerly() else self._run_eagerly(case.inputs)

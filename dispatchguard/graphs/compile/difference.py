@@ -47,7 +47,7 @@ def sample_of(tensor: Tensor, count: int = WHOLE_ELEMENTS) -> Tensor:
 
 
 def has_overflow(tensor: Tensor) -> bool:
-    """Minus infinity is no accident: masks are made of it."""
+    """Whether there is a NaN or a positive infinity. Minus infinity does not count, as masks are made of it."""
     return is_float(tensor) and tensor.numel() > 0 and not tensor.max() < torch.inf
 
 

@@ -54,7 +54,7 @@ def base_of(node: Node) -> Node:
 
 
 def _copy_of(module: GraphModule) -> GraphModule:
-    """It shares constants with the original, but no graph, since compilers rewrite those in place."""
+    """A copy that shares constants with the original, but no graph, since compilers rewrite those in place."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     copy = GraphModule(module, graph)

@@ -124,12 +124,12 @@ _IN_PLACE = _define("eager_", f"({_INPUTS}, Tensor(a!)[] written) -> ()", _run_i
 
 
 def op_inside(node: Node) -> Operator | None:
-    """None for a node that is no opaque op."""
+    """The op that an opaque node runs, or None for any other node."""
     return _sites[str(node.args[0])].op if node.target in (_EAGER, _RANDOM, _IN_PLACE) else None
 
 
 def can_run_eagerly(node: Node, call: TracedCall) -> bool:
-    """The others give numbers or sizes that depend on data. Compilers leave those to the dispatcher anyway."""
+    """False if the node gives numbers or sizes that depend on data. Compilers leave those to the dispatcher anyway."""
     results = tree_leaves(call.result)
     return (
         not node.meta.get("unbacked_bindings")

@@ -73,7 +73,7 @@ class GraphCase:
     compiled: Callable[[list[Any]], Any]
     overwritten: Collection[int]  # positions: the inputs that the graph writes, and those that its code may reuse
     may_repeat: bool  # not a CUDA graph, whose next run overwrites the results of earlier ones
-    noting: Callable[[], AbstractContextManager[Any]]  # if the process ends inside it, the next one knows
+    recording: Callable[[], AbstractContextManager[Any]]  # if the process ends inside it, the next one knows
     users_seconds: float = 0.0
 
     def __post_init__(self) -> None:
@@ -113,8 +113,8 @@ class GraphCase:
         made = iter(thread.run_as_own(partial(copied, call, lambda _, tensor: id(tensor) in wanted))[0]["tensors"])
         return [next(made) if isinstance(each, Tensor) else each for each in inputs]
 
-    def run_noted(self, inputs: list[Any]) -> Any:
-        with self.noting():
+    def run_recorded(self, inputs: list[Any]) -> Any:
+        with self.recording():
             result = self.compiled(inputs)
             self._module.synchronize()
         return result
@@ -122,7 +122,7 @@ class GraphCase:
     def _trial(self, inputs: list[Any]) -> Difference | None:
         def run() -> Difference:
             after = self._copies(inputs, self.overwritten)
-            return difference(self.graph, inputs, after, self.run_noted(list(after)))
+            return difference(self.graph, inputs, after, self.run_recorded(list(after)))
 
         return self._attempt(run)
 
@@ -156,7 +156,7 @@ class GraphCase:
         before = self._attempt(partial(self._copies, self.inputs, self.overwritten))
         started = perf_counter()
         try:
-            result = self.run_noted(list(self.inputs))
+            result = self.run_recorded(list(self.inputs))
         except Exception as error:
             if before is None or not is_the_codes_fault(error) or not self._raises_again(before, type(error)):
                 raise
@@ -189,7 +189,7 @@ class GraphCase:
         def run() -> bool:
             inputs = self._copies(before, self.overwritten)
             try:
-                self.run_noted(inputs)
+                self.run_recorded(inputs)
             except kind:
                 return True
             return False

@@ -26,8 +26,8 @@ from dispatchguard.graphs.nodes import value_of
 from dispatchguard.policy.ops.call import Call, map_tensors
 from dispatchguard.remedies import raw_bytes
 
-# After the first, their results are notes for the backward op: seeds, workspaces and padded sums.
-_KEEPS_NOTES = re.compile(r"attention|rnn|lstm|batch_norm(?!_legit_functional)|embedding_bag|ctc_loss")
+# After the first, their results are saved for the backward op: seeds, workspaces and padded sums.
+_SAVES_STATE = re.compile(r"attention|rnn|lstm|batch_norm(?!_legit_functional)|embedding_bag|ctc_loss")
 _UNINITIALISED = re.compile(r"\.(new_)?empty")
 _PRODUCTS = re.compile(r"mm\b|mv\b|conv(?!ert)|linear|attention|rnn|lstm|dot\b")
 _CONVERTS = re.compile(r"convert_element_type|_to_copy")
@@ -51,7 +51,7 @@ def is_fusible(node: Node) -> bool:
 
 
 def makes_integers(node: Node) -> bool:
-    """Of fractions. They may be indices, and a device may end the process over one that is out of range."""
+    """Whether the node makes integers out of floats. A device may abort over such an index if it is out of range."""
     if not _CONVERTS.search(name_of(node)) or not isinstance(result := value_of(node), Tensor):
         return False
     is_whole = not (result.is_floating_point() or result.is_complex() or result.dtype == torch.bool)
@@ -68,7 +68,7 @@ def _mask_of(node: Node) -> Node | None:
 def _has_no_one_answer(graph: EagerGraph, node: Node) -> bool:
     if node.target is operator.getitem and isinstance(source := node.args[0], Node):
         name = name_of(source)
-        return node is _mask_of(source) or bool(node.args[1] and _KEEPS_NOTES.search(name) and "backward" not in name)
+        return node is _mask_of(source) or bool(node.args[1] and _SAVES_STATE.search(name) and "backward" not in name)
     if _UNINITIALISED.search(name := name_of(node)):
         return not is_float(value_of(node))  # the others are filled with NaN, which is never compared
     if higher_order_name(node.target):

@@ -47,9 +47,9 @@ def repeats_its_calls(module: GraphModule) -> bool:
 
 
 class Runner:
-    """Generated code leaves matrix products and the like to the dispatcher, where the device may yet refuse them.
+    """Runs a compiled graph under the dispatch mode once, and later runs like it without, if the mode did nothing.
 
-    So the eager guard watches the first run. If it has nothing to do then, it has nothing to do in a run like it.
+    Generated code leaves matrix products and the like to the dispatcher, where the device may yet refuse them.
     """
 
     def __init__(self, applied: list[Applied], repeats: bool, graph: CheckedGraph) -> None:

@@ -14,7 +14,7 @@ from dispatchguard.errors import GuardError
 
 
 def exported(program: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    """A module is exported first."""
+    """The program as it is, or a module's export."""
     has_inputs = args is not None or kwargs is not None
     if isinstance(program, ExportedProgram):
         if has_inputs or dynamic_shapes is not None:

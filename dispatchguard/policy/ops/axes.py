@@ -39,7 +39,7 @@ class Axis(NamedTuple):
 
 
 def axes_of(call: Call) -> list[Axis]:
-    """Those longer than 1, outermost first. There are none where the op is unknown or its operands do not fit."""
+    """The call's axes longer than 1, outermost first. Empty if the op is unknown or its operands do not fit."""
     try:
         return [axis for axis in _axes(call).values() if axis.size > 1 and axis.results]
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):

@@ -168,5 +168,5 @@ class TracedCall(Call):
 
 
 def results_of(call: Call) -> list[Tensor]:
-    """Empty for a call that is yet to run."""
+    """The result tensors of a traced call. Empty for an eager one, which is yet to run."""
     return list(tensors_in(call.result)) if isinstance(call, TracedCall) else []

@@ -53,8 +53,8 @@ _NORMS_THAT_WRITE = aten(
     "cudnn_batch_norm miopen_batch_norm"
 )
 _OVERWRITERS = aten("copy_ fill_ zero_ uniform_ normal_ random_ exponential_ bernoulli_")
-# These are given notes whose layout only the device's own forward kernel knows.
-READS_DEVICE_NOTES = re.compile(r"(embedding_bag|ctc_loss|log_sigmoid).*_backward")
+# These backward ops read tensors that the forward op saved in a layout of the device's own.
+READS_DEVICE_LAYOUT = re.compile(r"(embedding_bag|ctc_loss|log_sigmoid).*_backward")
 # Saved tensors that a GPU's forward kernel may leave empty for its backward kernel. A device's pack has its own list.
 USUAL_PLACEHOLDERS = frozenset("buffer maximum_indices offset2bag reserve save_invstd save_mean save_var".split())
 # Collectives write later, from another thread and without saying so: a CPU copy would lose what they write.
@@ -82,7 +82,7 @@ def is_overwritten(call: Call, argument: Argument) -> bool:
 
 
 def role_of(op: Operator, dispatch_key: str | None) -> Role:
-    """Without a dispatch key there is no table to ask, as for an exported graph: whatever computes is a job."""
+    """The op's role on a device. With no dispatch key, as for an exported graph, all that computes is a kernel."""
     if op.namespace in NEVER_ROUTED or op.packet in NOT_JOBS:
         return Role.UNGUARDED
     if op.name == "aten.view.dtype" or op.packet == "aten.set_":

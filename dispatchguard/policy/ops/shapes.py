@@ -202,7 +202,7 @@ def shape_function(op: Operator) -> ShapeFunction | None:
 
 
 def result_shape(call: Call, shape_of: ShapeFunction | None) -> Shape | None:
-    """None also for arguments that make no sense: the op itself has the better error for those."""
+    """The main result's shape, or None if it is unknown. Bad arguments give None: the op has the better error."""
     try:
         shape: Any = shape_of and shape_of(call)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):

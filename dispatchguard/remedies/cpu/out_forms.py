@@ -52,7 +52,7 @@ def remember(key: Key, call: Call, result: Any) -> None:
 
 
 def run_into_device_buffers(key: Key, call: Call, transfer: HostTransfer) -> Any:
-    """None where the layout is not known, or some buffer is private to the GPU."""
+    """Has the CPU write the results into device buffers. None if their layout is unknown, or one is GPU-private."""
     if not (layouts := _layouts.get(key)) or transfer.device.type != "mps":
         return None
     out_form, results = key[0], [raw_bytes.allocate(*layout, transfer.device) for layout in layouts]

@@ -29,7 +29,7 @@ def uses_randomness(call: Call) -> bool:
 
 
 def draw_seed(device: torch.device | str, generator: torch.Generator | None = None) -> Tensor:
-    """Words of 24 bits, which any floating-point kernel draws exactly and float32 can carry."""
+    """Draws a seed on the device, in words of 24 bits, which any floating-point kernel draws exactly."""
     return torch.empty(TWISTER_WORDS, dtype=torch.int32, device=device).random_(1 << 24, generator=generator).cpu()
 
 

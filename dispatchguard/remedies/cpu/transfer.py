@@ -33,7 +33,7 @@ class Use(NamedTuple):
 
 
 class HostTransfer:
-    """Where memory is shared, the CPU works on the device's own buffers. Elsewhere it gets copies."""
+    """Brings one call's tensors to the CPU and its writes back. Shared memory is used in place, to save copies."""
 
     def __init__(self, device: torch.device, convert: Callable[[Tensor], Tensor] | None = None) -> None:
         """`convert` changes each result before it is uploaded."""
@@ -107,7 +107,7 @@ class HostTransfer:
         return storage
 
     def _shares_memory(self) -> bool:
-        """If so, this waits until the CPU may touch it."""
+        """Whether the CPU can work on the device's buffers. If so, this waits until the device is idle."""
         if not self._is_idle and (self.has_aliased or is_unified(self.device.type)):
             torch.mps.synchronize()
             self._is_idle = self.has_aliased = True

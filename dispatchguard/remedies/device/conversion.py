@@ -46,7 +46,7 @@ def convert_by_bits(call: Call) -> Any:
 
 
 def converted(source: Tensor, dtype: torch.dtype, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
-    """From float8, or to it from one of FLOATS."""
+    """Converts from float8, or to it from one of FLOATS."""
     bits = torch.empty_like(_bits(source), dtype=INTEGERS[dtype.itemsize], memory_format=memory_format)
     _look_up(bits, dtype, source)
     return bits.view(dtype)

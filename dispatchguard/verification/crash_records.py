@@ -28,7 +28,9 @@ _own_paths: set[Path] = set()  # never opened again: closing any descriptor of a
 
 
 class Death(NamedTuple):
-    note: bytes
+    """What a process was doing when it ended."""
+
+    record: bytes
     was_crash: bool | None  # None: the program had faulthandler for itself, as under pytest
 
 
@@ -51,8 +53,8 @@ class _Watched:
 _watched: weakref.WeakSet[_Watched] = weakref.WeakSet()  # it has one member while `faulthandler` is ours
 
 
-class CrashNotes:
-    """This process's note, and those that dead processes have left."""
+class CrashRecords:
+    """Writes which call this process is in, and reads what dead processes wrote. An abort runs no Python."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -64,7 +66,7 @@ class CrashNotes:
 
     @contextmanager
     def deaths(self) -> Iterator[list[Death]]:
-        """Of processes that ended inside a call. Their files go when the context ends."""
+        """Yields the records of processes that ended inside a call. Their files go when the context ends."""
         found = []
         with ExitStack() as stack:
             paths: list[Path] = []
@@ -74,34 +76,34 @@ class CrashNotes:
                 with suppress(OSError, ImportError):  # such as a lock that a running process holds
                     file = stack.enter_context(path.open("rb"))
                     _lock_file(file.fileno(), is_owner=False)
-                    note, watch, traceback = (*file.read(_MAX_BYTES).split(b"\n", 2), b"", b"")[:3]
-                    if note:
-                        found.append(Death(note, bool(traceback) if traceback or watch else None))
-                    if note or time.time() - path.stat().st_mtime > _STALE_SECONDS:
+                    record, watch, traceback = (*file.read(_MAX_BYTES).split(b"\n", 2), b"", b"")[:3]
+                    if record:
+                        found.append(Death(record, bool(traceback) if traceback or watch else None))
+                    if record or time.time() - path.stat().st_mtime > _STALE_SECONDS:
                         stack.callback(_remove, path, os.getpid())
             yield found
 
     @contextmanager
-    def noting(self, note: bytes) -> Iterator[None]:
+    def recording(self, record: bytes) -> Iterator[None]:
         token = object()
         try:
-            self._update(token, note)
+            self._update(token, record)
             yield
         finally:
             self._update(token, None)
 
-    def note_always(self, note: bytes) -> None:
-        """Sets what is noted while no call is, until the process exits in good order."""
-        self._always = note
+    def record_always(self, record: bytes) -> None:
+        """Sets what is recorded while no call is, until the process exits in good order."""
+        self._always = record
         self._update(None, None)
 
-    def _update(self, token: object, note: bytes | None) -> None:
+    def _update(self, token: object, record: bytes | None) -> None:
         with _lock, suppress(OSError, ImportError):
             if self._pid != os.getpid():
                 self._create()
             if self._file is None or not self._closing.alive:
                 return
-            self._open = {key: text for key, text in (self._open | {token: note}).items() if text is not None}
+            self._open = {key: text for key, text in (self._open | {token: record}).items() if text is not None}
             if not self._is_watching() and (_watched or not faulthandler.is_enabled()):
                 self._start_watching(self._file)
             self._write()
@@ -110,21 +112,21 @@ class CrashNotes:
         return self._watch is not None and self._watch() is not None
 
     def _start_watching(self, descriptor: int) -> None:
-        def note_loss(_: object) -> None:
-            if (notes := owner()) is not None:
-                notes._write()
+        def on_loss(_: object) -> None:
+            if (records := owner()) is not None:
+                records._write()
 
         owner = weakref.ref(self)
         _watched.add(watched := _Watched(descriptor))
-        self._watch = weakref.ref(watched, note_loss)
+        self._watch = weakref.ref(watched, on_loss)
         faulthandler.enable(watched, all_threads=False)
 
     def _write(self) -> None:
         if self._file is not None and self._pid == os.getpid() and self._closing.alive:
             with suppress(OSError):
                 os.ftruncate(self._file, 0)
-                if note := [self._always, *self._open.values()][-1]:
-                    os.write(self._file, b"%s\n%s\n" % (note, _WATCHED * self._is_watching()))
+                if record := [self._always, *self._open.values()][-1]:
+                    os.write(self._file, b"%s\n%s\n" % (record, _WATCHED * self._is_watching()))
 
     def _create(self) -> None:
         self._pid, self._file, self._open, self._watch = os.getpid(), None, {}, None
