@@ -54,6 +54,8 @@ def is_defined(qualified_name: str) -> bool:
 
 
 class Argument(NamedTuple):
+    """One argument in an op's schema."""
+
     name: str
     position: int
     type: str  # as the schema prints it: "Tensor", "Optional[List[int]]", "ScalarType"

@@ -64,7 +64,7 @@ def _as_usage_error(prefix: str = "") -> Iterator[None]:
 
 
 def _flag(config: pytest.Config, name: str) -> Any:
-    """Before the first conftest.py, the command line is only partly parsed."""
+    """A command-line option's value, even before the first conftest.py, when the line is only partly parsed."""
     return config.getoption(name, None) or getattr(config.known_args_namespace, name, None)
 
 
@@ -152,7 +152,17 @@ def _rows(name: str, guard: dispatchguard.Guard) -> list[Row]:
 
 @pytest.fixture
 def dispatch_guard(request: pytest.FixtureRequest) -> Iterator[dispatchguard.Guard]:
-    """Runs the test under the guard, whose `report` the test can inspect."""
+    """Runs the test under a guard, with the options of the ini file and of the ``dispatchguard`` marker.
+
+    Yields:
+        The :class:`~dispatchguard.Guard`, whose ``report`` the test can inspect.
+
+    Example::
+
+        >>> def test_stays_on_the_gpu(mps_device, dispatch_guard):
+        ...     torch.ones(3, device=mps_device).relu()
+        ...     assert not dispatch_guard.report.events
+    """
     with _guard_for(request) as guard:
         request.node.stash[_GUARD] = guard
         yield guard
@@ -190,7 +200,16 @@ def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, Any,
 
 @pytest.fixture(scope="session")
 def mps_device() -> torch.device:
-    """The real `mps` device where there is one, else the simulator."""
+    """The real ``mps`` device where there is one. Elsewhere it installs the simulator, for the rest of the run.
+
+    Returns:
+        ``torch.device("mps")``.
+
+    Example::
+
+        >>> def test_sum(mps_device):
+        ...     assert torch.ones(3, device=mps_device).sum().item() == 3
+    """
     import torch
 
     from dispatchguard import simulator

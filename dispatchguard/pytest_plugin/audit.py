@@ -38,15 +38,15 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
-        return (yield from self._noting_wide_tensors(collector.nodeid))
+        return (yield from self._watching_wide_tensors(collector.nodeid))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
         if fixturedef.scope == "function":
             return (yield)
-        return (yield from self._noting_wide_tensors(fixturedef.argname))
+        return (yield from self._watching_wide_tensors(fixturedef.argname))
 
-    def _noting_wide_tensors(self, name: str) -> Generator[None, Any, Any]:
+    def _watching_wide_tensors(self, name: str) -> Generator[None, Any, Any]:
         before, self.watcher.has_wide_tensors = self.watcher.has_wide_tensors, False
         try:
             return (yield)

@@ -49,7 +49,7 @@ _WANTS_CPU = re.compile(
 
 
 class Watcher:
-    """The engine's observer. It lasts from before the first conftest.py to the end of the run."""
+    """Turns what the guard does during an audit into findings. It starts before conftest.py, which may use `mps`."""
 
     def __init__(self, project: Project, options: dict[str, Any], default_device: bool, cleanup: ExitStack) -> None:
         self._project, self._default_device = project, default_device
@@ -111,7 +111,7 @@ class Watcher:
 
     @contextmanager
     def remedying(self, call: Call, verdict: Verdict) -> Iterator[None]:
-        """A call that the CPU refuses too is the code's own mistake, or a test of one, and so is not noted."""
+        """A call that the CPU refuses too is the code's own mistake, or a test of one, and so is no finding."""
         with NoTorchFunction():
             # A Mac would have stopped where that tensor was made.
             is_sequel = self._mac.holds_wide_tensor(call)
@@ -121,12 +121,12 @@ class Watcher:
             yield
         except GuardError as error:  # the guard cannot serve the call either
             if outcome is not None and not isinstance(error, simulator.NotSimulated):
-                self._note(call, outcome)
+                self._record(call, outcome)
             raise
         if outcome is not None:
-            self._note(call, outcome)
+            self._record(call, outcome)
 
-    def _note(self, call: Call, outcome: Outcome) -> None:
+    def _record(self, call: Call, outcome: Outcome) -> None:
         stack = [_line(frame, frame.f_lineno) for frame in callers()] or [Line("(unknown)", 0, "")]
         is_wide = self._wide_gap is not None and outcome.rule == self._wide_gap.id
         kind = self._kind_of(outcome, stack, is_wide)
@@ -159,7 +159,7 @@ class Watcher:
         return finding
 
     def explain_failure(self, error: BaseException) -> Finding | None:
-        """Notes a test's error if it comes of the device, in a place where the guard cannot step in."""
+        """Records a test's error if it comes of the device, in a place where the guard cannot step in."""
         frames = traceback.walk_tb(error.__traceback__)
         stack = [_line(frame, number) for frame, number in frames if is_program_code(frame)][::-1]
         stack = [line for line in stack if not self._project.name_of(line.path).startswith("numpy/")]  # it only asked

@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 import torch
 
 from dispatchguard._torch.dispatch import INDUCTOR_MODULES, is_in_backward
+from dispatchguard._util import clear_if_full
 from dispatchguard.report.events import MAX_EVENTS, Location
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -109,8 +110,7 @@ def _owner_of(frame: FrameType) -> str:
         # Generated code, such as a dataclass's `__init__`, has its module's globals. It has no line to show.
         home = frame.f_globals.get("__file__")
         return _HIDDEN if isinstance(home, str) and _owner_of_file(home) is not _USER else _USER
-    if len(_owners) >= MAX_EVENTS:
-        _owners.clear()
+    clear_if_full(_owners, MAX_EVENTS)
     is_inductors = str(frame.f_globals.get("__name__")).startswith(INDUCTOR_MODULES)  # from its cache folder
     owner = _owners[path] = _HIDDEN if is_inductors else _owner_of_file(path)
     return owner
@@ -155,8 +155,7 @@ def _line_of(frame: FrameType) -> tuple[Location, str, CodeType]:
     """Cached, since `f_lineno` scans the function from its start. The entry holds the code, so its id stays its own."""
     code = frame.f_code
     if (known := _lines.get(key := (id(code), frame.f_lasti))) is None:
-        if len(_lines) >= MAX_EVENTS:
-            _lines.clear()
+        clear_if_full(_lines, MAX_EVENTS)
         path, line = code.co_filename, frame.f_lineno or 0
         known = _lines[key] = (path, line), f"{installed_name(path) or os.path.basename(path)}:{line}", code
     return known

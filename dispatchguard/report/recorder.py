@@ -18,6 +18,8 @@ log = logging.getLogger("dispatchguard")
 
 
 class Recorder:
+    """Enters each intervention in a guard's reports, at the user's line. It logs only the first, as loops repeat."""
+
     def __init__(self, *reports: Report) -> None:
         self.reports = reports
         self._logged: set[str] = set()  # ops and rule ids

@@ -20,6 +20,19 @@ lock = fork_safe_lock()
 
 
 class Report:
+    """What a guard did: each place where it stepped in, why, and at what cost.
+
+    Read it from ``Guard.report``. It prints as a table, also in a notebook, with the costliest line first, since that
+    is the one to change. It is live: the guard goes on adding to it.
+
+    Example::
+
+        >>> with dispatchguard.guard() as guard:
+        ...     sines = torch.ones(3, device="mps").double().sin()
+        >>> print(guard.report)
+        dispatchguard: ... interventions ...aten.sin.default...
+    """
+
     def __init__(self) -> None:
         self._events: dict[Hashable, Event] = {}
         self._notes: dict[str, str] = {}  # by topic
@@ -33,30 +46,31 @@ class Report:
 
     @property
     def events(self) -> list[Event]:
-        """In order of first occurrence."""
+        """A list of :class:`Event`, in order of first occurrence."""
         with lock:
             return list(self._events.values())
 
     @property
     def evidence(self) -> Evidence:
-        """How many kinds of call this process has had compared with the CPU, and how many could not be."""
+        """How many kinds of call were ``compared`` with the CPU, and how many could not be (``uncompared``)."""
         return total([*self._saved_evidence, *(each.evidence for each in self._checks)])
 
     @property
     def overhead(self) -> costs.Overhead:
-        """Roughly what the guard itself cost in `elapsed`: its `calls` that were intercepted, and their `seconds`."""
+        """Roughly what the guard itself cost: the ``calls`` that it looked at, and the ``seconds`` that this took."""
         last = costs.calls_so_far() if self._last_call is None else self._last_call
         calls = 0 if self._started is None else last - self._first_call
         seconds = sum(each.evidence.seconds for each in self._checks)
         return self._saved_overhead.plus(costs.Overhead.of(calls, seconds))
 
     def add_checks(self, checks: Checks) -> None:
+        """For the guard's own use: has ``evidence`` and :meth:`save_rules` draw on these checks too."""
         if checks not in self._checks:
             self._checks.append(checks)
 
     @property
     def notes(self) -> list[str]:
-        """Where an unsupported dtype came in, and advice."""
+        """Remarks as a list of strings: where an unsupported dtype came in, and advice."""
         return self._notes_after(self.elapsed)
 
     def _notes_after(self, elapsed: float | None) -> list[str]:
@@ -70,14 +84,17 @@ class Report:
         return perf_counter() - self._started
 
     def note_device_use(self, seconds_ago: float = 0.0) -> None:
+        """For the guard's own use: starts the clock of ``elapsed``, unless it has started."""
         if self._started is None:
             self._started, self._first_call = perf_counter() - seconds_ago, costs.calls_so_far()
 
     def stop_clock(self) -> None:
+        """For the guard's own use: holds ``elapsed`` where it is, as the guard ends."""
         if self._started is not None:
             self._stopped_after, self._last_call = perf_counter() - self._started, costs.calls_so_far()
 
     def resume_clock(self) -> None:
+        """For the guard's own use: lets ``elapsed`` run again, as the guard is entered again."""
         if self._last_call is not None:
             self._first_call += costs.calls_so_far() - self._last_call  # those of other guards
         self._stopped_after = self._last_call = None
@@ -93,6 +110,7 @@ class Report:
         seconds: float = 0.0,
         library: str = "",
     ) -> Event:
+        """For the guard's own use: counts one intervention, and returns the event that it was added to."""
         with lock:
             if (event := self._events.get((op, rule, action, where, library))) is None:
                 self.note_device_use(seconds)
@@ -106,7 +124,7 @@ class Report:
             return event
 
     def add_note(self, topic: str, text: str) -> None:
-        """The first note on a topic is kept."""
+        """Adds ``text`` to ``notes``, unless there is already a note on this ``topic``."""
         self._notes.setdefault(topic, text)
 
     def merge(
@@ -134,12 +152,33 @@ class Report:
         self._notes |= {note: note for note in notes if note not in costs.ADVICE}
 
     def clear(self) -> None:
+        """Forgets the events and notes so far, and restarts the clock, as after a warm-up.
+
+        Example::
+
+            >>> with dispatchguard.guard() as guard:
+            ...     sines = torch.ones(3, device="mps").double().sin()
+            >>> guard.report.clear()
+            >>> guard.report.events
+            []
+        """
         with lock:
             self._events, self._notes, self._stopped_after = {}, {}, None
             self._started = None if self._started is None else perf_counter()
             self._first_call, self._last_call, self._saved_overhead = costs.calls_so_far(), None, costs.Overhead()
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the report as plain data. Saved as JSON, it is what ``dispatchguard report`` reads.
+
+        Returns:
+            A dict with ``version`` and ``events``, and where there are any, ``notes``, ``elapsed``, ``evidence`` and
+            ``overhead``.
+
+        Example::
+
+            >>> dispatchguard.guard().report.to_dict()
+            {'version': 1, 'events': []}
+        """
         document = {"version": FORMAT, "events": [event.to_dict() for event in self.events]}
         elapsed = self.elapsed
         evidence = self.evidence._asdict() if any(self.evidence) else None
@@ -148,12 +187,27 @@ class Report:
         return document | {key: value for key, value in optional.items() if value}
 
     def save_rules(self, path: str | os.PathLike[str]) -> None:
-        """Writes what `verify` has found as a rule file. A file that was there is kept as `NAME.bak`."""
+        """Writes the faults that comparing with the CPU has found as a rule file, for the ``rules`` of :func:`guard`.
+
+        Args:
+            path: the TOML file to write. One that was there is kept as ``NAME.bak``.
+
+        Raises:
+            GuardError: if the guard has compared nothing, as with ``verify=False`` or without the device.
+
+        Example::
+
+            >>> with dispatchguard.guard(verify=True) as guard:
+            ...     sums = torch.ones(3, device="mps").cumsum(0)
+            >>> guard.report.save_rules("found.toml")
+            >>> later = dispatchguard.guard(rules="found.toml")
+        """
         if not self._checks:
             raise GuardError(f"cannot write {path}: rules come from a guard with verify=True, on a device that exists")
         self._checks[-1].save_rules(path, self._checks)
 
     def page(self, whole: bool = False) -> layout.Page:
+        """Returns the headline, tables and notes that both the text and the HTML are made from."""
         elapsed = self.elapsed
         notes = self._notes_after(elapsed) + [str(self.evidence)] * bool(self._checks or any(self.evidence))
         if (overhead := self.overhead).calls:
@@ -161,7 +215,11 @@ class Report:
         return layout.page_of(self.events, notes, elapsed, whole)
 
     def text(self, whole: bool = False) -> str:
-        """What `str` gives. With `whole`, no table is cut."""
+        """Returns the report as text, as ``str`` does.
+
+        Args:
+            whole: show every row of a long table.
+        """
         from dispatchguard.report.tables import page_text  # rich is slow to import
 
         return page_text(self.page(whole))

@@ -36,7 +36,14 @@ _libraries: list[Library] = []  # a library's kernels go when it is collected
 
 
 def is_installed() -> bool:
-    """Whether `mps` is the simulated device in this process."""
+    """Returns whether ``mps`` is the simulated device in this process.
+
+    Example::
+
+        >>> simulator.install()
+        >>> simulator.is_installed()
+        True
+    """
     return _mac is not None
 
 
@@ -45,7 +52,18 @@ def simulated_mac() -> Mac | None:
 
 
 def export() -> None:
-    """Has child processes simulate the Mac that this one does, if it does."""
+    """Has child processes simulate the same Mac, by setting ``DISPATCHGUARD_SIMULATE``.
+
+    It does nothing unless the simulator is installed.
+
+    Example::
+
+        >>> import os
+        >>> simulator.install()
+        >>> simulator.export()
+        >>> os.environ["DISPATCHGUARD_SIMULATE"]
+        '...torch=2...,macos=...,chip=...'
+    """
     if _mac is not None:
         os.environ[VARIABLE] = str(_mac)
 
@@ -53,7 +71,19 @@ def export() -> None:
 def install_if_needed(
     worst_case: bool | None = None, *, torch: str | None = None, macos: str | None = None, chip: str | None = None
 ) -> bool:
-    """Make sure that there is an `mps` device, real if possible. Returns whether it is the simulated one."""
+    """Makes sure that there is an ``mps`` device: the real one if there is one, else the simulator.
+
+    It takes the arguments of :func:`install`, which have no effect on a real device.
+
+    Returns:
+        Whether the device is the simulated one.
+
+    Example::
+
+        >>> is_simulated = simulator.install_if_needed()
+        >>> torch.backends.mps.is_available()
+        True
+    """
     if is_installed() or not is_available():
         install(worst_case, torch=torch, macos=macos, chip=chip)
     return is_installed()
@@ -62,10 +92,25 @@ def install_if_needed(
 def install(
     worst_case: bool | None = None, *, torch: str | None = None, macos: str | None = None, chip: str | None = None
 ) -> None:
-    """Make `mps` a working, simulated device for the rest of the process: torch cannot give a backend back.
+    """Makes ``mps`` a simulated device, which computes on the CPU and refuses what a Mac refuses.
 
-    It does what a Mac with the `torch` release does, or with `worst_case` aborts wherever Metal might. An option left
-    out comes from DISPATCHGUARD_SIMULATE. A further call does nothing, unless it asks for another Mac: that raises.
+    It lasts as long as the process, since torch cannot give a backend back. An option that is left out comes from
+    ``DISPATCHGUARD_SIMULATE``. A further call for the same Mac does nothing.
+
+    Args:
+        worst_case: raise :class:`SimulatedAbort` wherever Metal might abort, on any release.
+        torch: the release of torch to behave as, such as ``"2.12"``. Default: the installed one.
+        macos: the version of macOS. Default: ``"15.6"``, or ``"15.0"`` with ``worst_case``.
+        chip: such as ``"M3 Max"``. Default: ``"M2"``.
+
+    Raises:
+        GuardError: if the process has a real ``mps`` device or another custom one, or simulates another Mac.
+
+    Example::
+
+        >>> simulator.install()
+        >>> (torch.ones(2, device="mps") + 1).tolist()
+        [2.0, 2.0]
     """
     global _mac
     options = {"worst_case": worst_case, "torch": torch, "macos": macos, "chip": chip}

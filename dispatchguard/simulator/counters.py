@@ -31,18 +31,48 @@ _faults: dict[tuple[str, torch.dtype], tuple[str, str]] = {}
 
 
 def jobs(op: str = "") -> int:
-    """Compute jobs run so far, of one op (such as "add" or "add_") or of all. Copies and views are not jobs."""
+    """Returns how many computations the simulated device has run. Copies and views do not count.
+
+    Args:
+        op: count only this op, such as ``"add"`` or ``"add_"``. Default: all.
+
+    Example::
+
+        >>> simulator.install()
+        >>> before = simulator.jobs("cumsum")
+        >>> sums = torch.ones(3, device="mps").cumsum(0)
+        >>> simulator.jobs("cumsum") - before
+        1
+    """
     with _lock:
         return _jobs[PUBLIC_NAMES.get(op, op)] if op else _jobs.total()
 
 
 def copied_bytes() -> int:
-    """Bytes copied between host and device so far."""
+    """Returns how many bytes have been copied between the CPU and the simulated device.
+
+    Example::
+
+        >>> simulator.install()
+        >>> before = simulator.copied_bytes()
+        >>> x = torch.ones(100).to("mps")
+        >>> simulator.copied_bytes() - before
+        400
+    """
     return _bytes["copied"]
 
 
 def allocated_bytes() -> int:
-    """Bytes allocated on the device so far, freed or not."""
+    """Returns how many bytes have been allocated on the simulated device, whether freed since or not.
+
+    Example::
+
+        >>> simulator.install()
+        >>> before = simulator.allocated_bytes()
+        >>> x = torch.empty(128, device="mps")
+        >>> simulator.allocated_bytes() - before
+        512
+    """
     return _bytes["allocated"]
 
 
@@ -51,10 +81,28 @@ def live_bytes() -> int:
 
 
 def break_op(op: str, dtype: torch.dtype, how: str) -> None:
-    """Break every form of `op` for operands of `dtype`; "" mends it.
+    """Plants a fault in every form of an op on the simulated device, or takes it out again.
 
-    It can "abort", "raise" one of Metal's refusals, "complain" in words of its own, return "wrong" zeros, or lose the
-    "tail" of its result. Add " if strided", " if offset" or " if rank5" to break it for such operands only.
+    Args:
+        op: the bare name of an ATen op, such as ``"cumsum"``.
+        dtype: the fault strikes calls with an operand of this dtype.
+        how: ``"abort"``, ``"raise"`` one of Metal's refusals, ``"complain"`` in other words, return ``"wrong"`` zeros,
+            or lose the ``"tail"`` of the result. Add ``" if strided"``, ``" if offset"`` or ``" if rank5"`` to break
+            it for such operands only. ``""`` mends the op.
+
+    Raises:
+        ValueError: if ``op`` or ``how`` is not known.
+
+    Example::
+
+        >>> simulator.install()
+        >>> simulator.break_op("cumsum", torch.float32, "wrong")
+        >>> torch.ones(3, device="mps").cumsum(0).tolist()
+        [0.0, 0.0, 0.0]
+        >>> with dispatchguard.guard():
+        ...     torch.ones(3, device="mps").cumsum(0).tolist()
+        [1.0, 2.0, 3.0]
+        >>> simulator.break_op("cumsum", torch.float32, "")
     """
     fault, _, condition = how.partition(" if ")
     if how and (fault not in _FAULTS or condition not in _CONDITIONS):

@@ -20,11 +20,29 @@ ABSENT_DTYPES = _DOUBLES | _FLOAT8
 
 
 class SimulatedAbort(RuntimeError):
-    """Raised where Metal could have aborted the process."""
+    """Raised where Metal could have aborted the process.
+
+    Example::
+
+        >>> simulator.install()
+        >>> simulator.break_op("cumsum", torch.float32, "abort")
+        >>> torch.ones(3, device="mps").cumsum(0)
+        Traceback (most recent call last):
+        dispatchguard.simulator.limits.SimulatedAbort: Metal could abort the process here: ...
+        >>> simulator.break_op("cumsum", torch.float32, "")
+    """
 
 
 class NotSimulated(GuardError):
-    """Raised for something that a Mac has and the simulator lacks. The guard leaves it alone."""
+    """Raised for something that a Mac has and the simulator lacks. It says nothing of the code on a Mac.
+
+    Example::
+
+        >>> simulator.install()
+        >>> torch.mps.compile_shader("kernel void nothing() {}")
+        Traceback (most recent call last):
+        dispatchguard.simulator.limits.NotSimulated: The MPS simulator lacks ...
+    """
 
 
 def lack(what: str, *args: object, **kwargs: object) -> NoReturn:

@@ -37,6 +37,8 @@ INSTALLED_TORCH = major_minor(torch.__version__)
 
 
 class Mac(NamedTuple):
+    """The machine that is simulated. Its torch release, macOS and chip settle what the device refuses."""
+
     worst_case: bool = False
     torch: Version = INSTALLED_TORCH
     macos: Version = (15, 6)
@@ -74,7 +76,7 @@ def _is_switch(word: str) -> bool:
 
 
 def describe_mac(options: Mapping[str, Any], installed: Mac | None = None) -> Mac:
-    """What `options` leave out is that of the `installed` Mac, or else comes from the variable."""
+    """The Mac that the options ask for. What they leave out is the `installed` Mac's, or comes from the variable."""
     facts = dict(options) if installed else _options_in_variable() | dict(options)
     for name in _EXAMPLES:
         if name in facts:
@@ -85,7 +87,7 @@ def describe_mac(options: Mapping[str, Any], installed: Mac | None = None) -> Ma
 
 
 def chip_name(chip: str) -> str:
-    """Such as "M2 Max", however it was typed."""
+    """A chip's name in its normal form, such as "M2 Max", however it was typed."""
     found = re.fullmatch(r"(?:apple[ -]*)?([am]\d+)[ _-]*(pro|max|ultra)?", str(chip).strip().lower())
     if not found:
         raise GuardError(f"{chip!r} is no Apple chip: write it like M1 or 'M3 Max'")

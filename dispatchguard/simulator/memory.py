@@ -82,7 +82,7 @@ def lend(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def lend_as_it_is(tensor: torch.Tensor) -> torch.Tensor:
-    """The same, for a caller that changes no metadata. Making the view costs more than a small op, so it is kept."""
+    """Like `lend`, for a caller that changes no metadata. The view is cached, as it costs more than a small op."""
     if tensor.is_sparse or (buffer := tensor.untyped_storage().__dict__.get("buffer")) is None:
         return lend(tensor)
     geometry, view = private.geometry_of(tensor), buffer.last_view

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def register(library: torch.library.Library) -> None:
-    """Each stays a composite, as on a Mac, so that a dispatch mode can look inside."""
+    """Registers the branches as composites, as they are on a Mac, so that a dispatch mode can look inside."""
     with overriding_quietly():
         # For a custom device, `convolution` calls these at the place where it calls Metal's for MPS.
         library.impl("convolution_overrideable", _convolution, EXPLICIT)

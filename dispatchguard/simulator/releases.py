@@ -23,6 +23,8 @@ _DELEGATE = re.compile(r"^ +structured_delegate: *([\w.]+)", re.MULTILINE)
 
 
 class Release(NamedTuple):
+    """What one torch release lacks on MPS."""
+
     missing: frozenset[str]  # overloads, such as "take" or "linalg_eig.out", with a kernel for the CPU only
     gaps: frozenset[tuple[str, str]]  # (op or form of one, dtype) that a kernel refuses
 

@@ -17,6 +17,8 @@ ALLOCATING = frozenset({"aten::empty.memory_format", "aten::empty_strided"})
 
 
 class Level(Enum):
+    """How much work an op's hook does, if it has one."""
+
     NONE = "none"
     LIGHT = "light"  # it tells calls apart by flags and by which tensors are on the CPU
     FULL = "full"

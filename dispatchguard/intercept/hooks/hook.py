@@ -85,10 +85,10 @@ class Table(Protocol):
         """Is told of each call that the fast path does not know."""
 
     def engines_behind(self, hook: Hook) -> list[Engine]:
-        """All that must agree before a call takes the fast path."""
+        """The engines that must all clear a call before it takes the fast path."""
 
     def engine_for(self, call: Call) -> Engine | None:
-        """The one that handles it."""
+        """The engine that is to handle the call, or None if the call is left to torch."""
 
     def count_call(self, hook: Hook) -> Callable[[], None] | None:
         """For a hook that may be taken out once things are quiet: what its fast path must call."""

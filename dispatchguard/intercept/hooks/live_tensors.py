@@ -22,6 +22,8 @@ _LINGER_SECONDS = 5.0
 
 
 class LiveTensorTracker:
+    """Keeps an engine for the tensors of an emulated dtype that a policy has made, for as long as they live."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._storages: set[weakref.ref[torch.UntypedStorage]] = set()
@@ -41,7 +43,7 @@ class LiveTensorTracker:
         return not self._storages and time.monotonic() - self._last_added > _LINGER_SECONDS
 
     def handles(self, call: Call) -> bool:
-        """Every other call is torch's own affair, apart from a remedy's and a copy that could hang a hook."""
+        """True for calls on an emulated dtype, calls from a remedy, and non-blocking copies."""
         if call.get("non_blocking"):
             return True
         return bool(self._storages and (gap_of(self.engine.policy, call) or thread.own_work().rule_ids))

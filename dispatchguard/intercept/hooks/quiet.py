@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dispatchguard._torch.dispatch import NoTorchFunction
+from dispatchguard._util import clear_if_full
 from dispatchguard.intercept.op_cache import key_of
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.signatures import PLACES, SHAPE
@@ -62,8 +63,7 @@ class Quiet:
     def _remember(self, kind: Hashable) -> bool:
         if kind in self._kinds:
             return False
-        if len(self._kinds) > _MAX_KINDS:
-            self._kinds.clear()
+        clear_if_full(self._kinds, _MAX_KINDS)
         self._kinds.add(kind)
         return True
 

@@ -37,6 +37,11 @@ class _Entry(NamedTuple):
 
 
 class GuardMode(dispatch.QuietMode):
+    """The dispatch mode of `guard()`: runs a call that its fast path knows, and hands any other to the engine.
+
+    A mode is used since it covers one block on one thread, and ends with the block.
+    """
+
     supports_higher_order_operators = True
     choose_engine: Callable[[], Engine] | None = None  # asked at each op while a block can be suspended
 

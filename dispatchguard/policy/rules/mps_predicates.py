@@ -7,7 +7,7 @@ from math import prod
 import torch
 
 from dispatchguard.policy.ops.call import Call
-from dispatchguard.policy.ops.shapes import span
+from dispatchguard.policy.ops.shapes import attention_scores, span
 from dispatchguard.policy.rules.predicates import factors, predicate
 
 
@@ -128,7 +128,7 @@ def unfused_attention(call: Call, *, few_queries: int, vector_heads: list[int], 
 @predicate
 def scores_past_2p32(call: Call, *, max_scores: int) -> bool:
     """Attention's hidden score matrix has more than {max_scores} elements."""
-    return prod(call["query"].shape[:-1]) * call["key"].shape[-2] > max_scores
+    return attention_scores(call) > max_scores
 
 
 @predicate

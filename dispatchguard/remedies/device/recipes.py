@@ -47,6 +47,8 @@ Recipe = Callable[[Call, Limits], Any]
 
 
 class Recipes:
+    """For one action, the function that computes each op in another way."""
+
     def __init__(self) -> None:
         self._by_packet: dict[str, Recipe] = {}
 
