@@ -25,6 +25,15 @@ def logged(x: torch.Tensor) -> torch.Tensor:
 logged.register_fake(torch.empty_like)
 
 
+@torch.library.custom_op("graph_checks::pick", mutates_args=())
+def pick(x: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+    calls.append(boxes.cpu())
+    return x * 2
+
+
+pick.register_fake(lambda x, boxes: torch.empty_like(x))
+
+
 def faults(guard):
     return [(event.rule, event.action, event.count) for event in guard.report.events if "graph" in event.op]
 
@@ -195,6 +204,14 @@ def test_rounding_that_flips_a_choice_raises_no_alarm(device):
     with dispatchguard.guard() as guard:
         assert not torch.equal(compiled(x.to(device), sample(2, 9, device=device)).cpu(), route(x, sample(2, 9)))
     assert not faults(guard)
+
+
+def test_pure_library_op_keeps_the_floats_that_may_be_indices(device, tmp_path):
+    calls.clear()
+    (pack := tmp_path / "pure.toml").write_text('pure = "graph_checks.pick"')
+    with dispatchguard.guard(rules=[pack]):
+        Generator()(lambda x, boxes: pick(x + 1, boxes * 2) * 2)(*(torch.zeros(4).to(device) for _ in "xb"))
+    assert len(calls) > 1 and not any(boxes.any() for boxes in calls)
 
 
 def test_library_op_never_runs_twice(device):

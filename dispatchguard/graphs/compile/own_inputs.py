@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from dispatchguard._torch.fx import higher_order_name
+from dispatchguard._torch.fx import higher_order_name, tree_leaves
 from dispatchguard.graphs.compile.difference import has_overflow, sample_of
 from dispatchguard.graphs.compile.eager_graph import EagerGraph, is_draw, name_of, op_of
 from dispatchguard.graphs.compile.reference import is_float, is_fusible, makes_integers
@@ -17,7 +17,7 @@ from dispatchguard.graphs.nodes import value_of
 from dispatchguard.remedies import raw_bytes
 from dispatchguard.verification.tolerances import widened
 
-_ASSERTS = re.compile(r"_assert_(async|scalar)|binary_cross_entropy|linalg|cholesky")
+_ASSERTS = re.compile(r"_assert_(async|scalar)|binary_cross_entropy|linalg|cholesky|fractional_max_pool")
 _TAKES_PROBABILITIES = re.compile(r"bernoulli|multinomial|poisson|binomial|gamma|normal")
 _TAKES_INDICES = re.compile(r"index|scatter|div|remainder|fmod")
 _SAMPLE, _PERIOD = 1024, 8191
@@ -38,6 +38,9 @@ def replaceable(graph: EagerGraph) -> list[int]:
             continue
         if node in kept or is_strict or (node in indices and makes_integers(node)) or higher_order_name(node.target):
             kept.update(node.all_input_nodes)
+        elif op and op.namespace not in ("aten", "prims"):  # its floats may be indices, as the boxes of `roi_align` are
+            operands = [each for each in tree_leaves((node.args, node.kwargs)) if isinstance(each, Node)]
+            kept.update(each for at, each in enumerate(operands) if at or not is_float(value_of(each)))
         elif node in indices or not (op and (op.is_view or is_fusible(node))) or _TAKES_INDICES.search(name):
             indices.update(each for each in node.all_input_nodes if _is_integer(value_of(each)))
     values = {at: value_of(node) for at, node in enumerate(graph.inputs) if node not in kept | indices}
