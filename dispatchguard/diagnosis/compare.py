@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dispatchguard.diagnosis.copies import copied_to
 from dispatchguard.diagnosis.differences import Difference, Differences
-from dispatchguard.diagnosis.module_runs import ModuleRun, Step, Values, copied_to
+from dispatchguard.diagnosis.module_runs import ModuleRun, Step, Values
 from dispatchguard.errors import GuardError
 from dispatchguard.intercept.active import active_engine
 from dispatchguard.policy.target import backend_named, local_target
@@ -63,7 +64,7 @@ def compare(
             "compare needs the model's weights, but some are lazy or on the meta device: load or run it first"
         )
     target = _device_for(model, device)
-    given = model, tuple(args) if type(args) in (tuple, list) else (args,), dict(kwargs or {})
+    given = tuple(args) if type(args) in (tuple, list) else (args,), dict(kwargs or {})
     dtypes = [each.dtype for each in model.parameters()]
     # The caller's autocast is for one device, and the other run must match it.
     cast = next((torch.get_autocast_dtype(on) for on in (target.type, "cpu") if torch.is_autocast_enabled(on)), None)
@@ -82,7 +83,7 @@ def compare(
     def run(on: torch.device, reference: ModuleRun | None = None, change: Any = lambda tensor: tensor) -> ModuleRun:
         streams = torch.random.fork_rng([target.index or 0], device_type=target.type)
         with torch.inference_mode(False), streams, torch.autocast(on.type, cast) if cast else nullcontext():
-            copy, own_args, own_kwargs = copied_to(on, given, change)
+            copy, (own_args, own_kwargs) = copied_to(on, model, given, change)
             for copied, original in zip(copy.to(on).parameters(), model.parameters(), strict=True):
                 copied.requires_grad_(original.requires_grad)
             return ModuleRun(copy, gradients, reference).run(own_args, own_kwargs)

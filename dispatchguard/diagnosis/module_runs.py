@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
+from numbers import Number
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -33,47 +33,38 @@ Values = dict[Any, Tensor]  # on the CPU, by their place among the arguments or 
 
 
 def tensors_of(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+    return (each for each in _leaves(value) if isinstance(each, Tensor))
+
+
+def results_in(value: Any) -> Iterator[Tensor]:
+    """Numbers and arrays too, and the tensors that an object such as a distribution holds."""
+    for leaf in _leaves(value):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif isinstance(leaf, Number | list) or hasattr(leaf, "__array_interface__"):
+            with suppress(TypeError, ValueError, RuntimeError):  # such as an array of strings
+                yield torch.tensor(leaf.copy() if hasattr(leaf, "copy") else leaf, device="cpu")
+        else:
+            yield from _attributes_of(leaf, set())
+
+
+def _attributes_of(value: Any, seen: set[int]) -> Iterator[Tensor]:
+    if id(value) not in seen and not callable(value) and not isinstance(value, ModuleType):
+        seen.add(id(value))
+        for leaf in _leaves(getattr(value, "__dict__", {})):
+            yield from [leaf] if isinstance(leaf, Tensor) else _attributes_of(leaf, seen)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list) and value and all(isinstance(item, Number) for item in value):
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_of(item)
+            yield from _leaves(item)
     elif is_dataclass(value) and not isinstance(value, type):
-        yield from tensors_of([getattr(value, each.name, None) for each in fields(value)])
-
-
-def _held_by(things: Any) -> Iterator[Tensor]:
-    """Through containers and the attributes of objects, such as modules and KV caches."""
-    pending, seen = [things], set()
-    while pending:
-        if id(value := pending.pop()) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, dict | list | tuple):
-            pending += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, nn.Module) or not (callable(value) or isinstance(value, ModuleType)):
-            pending += getattr(value, "__dict__", {}).values()
-
-
-def copied_to(device: torch.device, things: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A deep copy with each tensor on the device. Tied weights stay tied, and no tensor is copied twice."""
-    memo: dict[int, Any] = {}
-    for tensor in _held_by(things):
-        if id(tensor) not in memo and not nn.parameter.is_lazy(tensor):
-            moved = change(tensor.detach().to(device, copy=True))
-            if isinstance(tensor, nn.Parameter):
-                memo[id(tensor)] = nn.Parameter(moved, tensor.requires_grad)
-            else:  # no leaf, since the model may write to it
-                memo[id(tensor)] = moved.requires_grad_().clone() if tensor.requires_grad else moved
-    try:
-        with torch.no_grad():  # or TorchScript's copies would send their gradients back to the originals
-            return copy.deepcopy(things, memo)
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise GuardError(
-            f"compare works on copies, and the model or its arguments cannot be copied: {error}"
-        ) from error
+        yield from _leaves([getattr(value, each.name, None) for each in fields(value)])
+    else:
+        yield value
 
 
 def _switch_off_dropout(module: nn.Module) -> None:
@@ -111,8 +102,9 @@ class ModuleRun:
         with torch.set_grad_enabled(self._has_gradients):
             result = self._model(*args, **kwargs)
             self._is_recording = False  # a checkpoint runs its modules again
+            self._record_buffers()
             if self._has_gradients:
-                self._backward([each for each in tensors_of(result) if each.requires_grad and not each.is_nested])
+                self._backward([each for each in results_in(result) if each.requires_grad and not each.is_nested])
         for module in self._model.modules():
             vars(module).pop("forward", None)
         del self._model, self._copies
@@ -147,7 +139,9 @@ class ModuleRun:
     def _record(self, step: Step, value: Any) -> None:
         self._note_draws()
         self.callers[step] = self._open[-1] if self._open else None
-        tensors = dict(enumerate(tensors_of(value)))
+        # A number that was drawn cannot be overwritten with the reference's.
+        is_result = step.side == "out" and step._replace(side="in") not in (self._reference or self).random
+        tensors = dict(enumerate(results_in(value) if is_result else tensors_of(value)))
         if self._reference is not None and step.side == "in" and self.callers[step] in self._reference.random:
             for at, tensor in tensors.items():
                 _overwrite(tensor, self._reference.values.get(step, {}).get(at))
@@ -155,6 +149,20 @@ class ModuleRun:
         for at, tensor in tensors.items():
             if _is_plain_variable(tensor):
                 tensor.register_hook(partial(self._note_gradient, step, at))
+
+    def _record_buffers(self) -> None:
+        """As results of their module's last call: wrong running statistics show in no output of this run."""
+        random = {step.path for step in (self._reference or self).random}
+        for name, buffer in self._model.named_buffers():
+            last = Step(owner := self._owner_of(name), self._counts[owner] - 1, "out")
+            if owner not in random and last in self.values:
+                self.values[last][name] = buffer.detach().to("cpu", copy=True)
+
+    def _owner_of(self, name: str) -> str:
+        """The nearest module that ran: attention reads the weights of `out_proj` without calling it."""
+        while name and Step(name := name.rpartition(".")[0], 0, "in") not in self.values:
+            pass
+        return name
 
     def _on_cpu(self, tensor: Tensor) -> Tensor:
         """One module's output is the next one's input, and is kept once."""
@@ -176,10 +184,7 @@ class ModuleRun:
         seeds = [torch.randn(each.shape, generator=generator, device="cpu").to(each) for each in outputs]
         torch.autograd.backward(outputs, seeds)
         for name, parameter in self._model.named_parameters():
-            owner = name
-            while owner and Step(owner := owner.rpartition(".")[0], 0, "in") not in self.values:
-                pass  # attention reads the weights of `out_proj` without calling it
-            self._note_gradient(Step(owner, 0, "in"), name, parameter.grad)
+            self._note_gradient(Step(self._owner_of(name), 0, "in"), name, parameter.grad)
 
 
 def _changed(change: Callable[[Tensor], Tensor], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """`dispatchguard.compare`."""
 
 import copy
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -164,3 +165,67 @@ def test_the_table_and_the_plot_keep_names_as_text():
 def test_bad_input_gets_one_clear_error(model, options, message):
     with pytest.raises(GuardError, match=message):
         compare(model, sample(2), **options)
+
+
+class Applies(nn.Module):
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+FORMS = {
+    "float": lambda x: x.sum().item(),
+    "list": lambda x: {"scores": x.tolist()},
+    "array": lambda x: x.cpu().numpy()[::-1],
+    "object": lambda x: SimpleNamespace(inner=SimpleNamespace(x=x), name="x"),
+    "distribution": lambda x: torch.distributions.Normal(x, 1),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("factor", "first"), [(1, None), (2, "")])
+def test_a_result_that_is_no_tensor(form, factor, first):
+    assert compare(Applies(lambda _, x: FORMS[form](Skewed(factor)(x))), sample(2, 8)).first == first
+
+
+def test_a_number_that_was_drawn_is_no_difference():
+    assert compare(Applies(lambda _, x: torch.rand_like(x).tolist()), sample(2, 8)).first is None
+
+
+def test_a_buffer_that_no_output_shows():
+    def track(module, x):
+        module.mean.add_(Skewed(2)(x).mean(0))
+        return x
+
+    tracker = Applies(track)
+    tracker.register_buffer("mean", torch.zeros(8))
+    assert compare(around(tracker), sample(2, 8)).first == "1.1"
+
+
+def test_a_closure_runs_the_copy_and_not_the_original():
+    model = around(norm := nn.BatchNorm1d(8), Skewed(2), nn.Tanh())
+    forward = model.forward
+    model.forward = lambda x: forward(x)
+    model.append(Applies(lambda _, x: norm(x.repeat(1, 3)[:, :8])))
+    assert compare(model, sample(4, 8)).first == "1.2"
+    assert norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("kind", [str, torch.device])
+@pytest.mark.parametrize("home", ["cpu", "mps"])
+def test_a_model_that_keeps_its_device(home, kind):
+    model = Applies(lambda self, x: self.linear(x.to(self.device)), linear=nn.Linear(8, 8), device=kind(home)).to(home)
+    assert compare(model, sample(2, 8)).first is None
+    assert model.device == kind(home)
+
+
+def test_lengths_stay_on_the_cpu():
+    x, lengths, pack = sample(3, 2, 8), torch.tensor([3, 2]), nn.utils.rnn.pack_padded_sequence
+    assert compare(nn.GRU(8, 4), (pack(x, lengths),)).first is None
+    model = Applies(lambda self, *args: self.rnn(pack(*args)), rnn=nn.GRU(8, 4))
+    assert compare(model, (x.to("mps"), lengths)).first is None
