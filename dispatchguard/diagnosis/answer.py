@@ -26,10 +26,11 @@ _MOST_REASONS, _MOST_OPS = 5, 6
 
 
 def tell(text: str) -> None:
+    """On the command's own stderr: the program may have pointed `sys.stderr` at a log, or at nothing."""
     with suppress(OSError, ValueError, AttributeError):  # the program may have closed or removed either stream
         sys.stdout.flush()
     with suppress(OSError, ValueError):
-        print("\n".join(map(printable, text.split("\n"))), file=sys.stderr or sys.__stderr__, flush=True)
+        print("\n".join(map(printable, text.split("\n"))), file=sys.__stderr__ or sys.stderr, flush=True)
 
 
 class Progress:
@@ -68,9 +69,10 @@ def answer(watch: Watch) -> str:
         if isinstance(each, Fault):
             program = f" {_shown(each.program.program)} shows it." if each.program.program else ""
             lines.append(f"Later, the device was wrong in {_briefly(each.place)}. That was mended.{program}")
+            lines += _operands(each.program)
         else:
             lines.append(f"Later, {each.made} began in {_briefly(each.place)}: {each.cause.kind.value}.")
-    return "\n".join(lines)
+    return "\n".join(line.replace("\n", "\\n") for line in lines)  # a name may hold a line break
 
 
 def _place(place: Place) -> Iterator[str]:
@@ -121,10 +123,14 @@ def _program(written: Written) -> Iterator[str]:
     yield f"For an upstream issue, this program needs torch alone: {_shown(written.program)}"
     if written.operands is None:
         yield f"It draws random operands, as yours exceed {MAX_BYTES >> 20} MiB, and so may not show the fault."
-        return
-    with suppress(OSError):
-        size = decimal(written.operands.stat().st_size)
-        yield f"{_shown(written.operands)} ({size}) holds values of your tensors: mind that before you share it."
+    yield from _operands(written)
+
+
+def _operands(written: Written) -> Iterator[str]:
+    if written.operands is not None:
+        with suppress(OSError):
+            size = decimal(written.operands.stat().st_size)
+            yield f"{_shown(written.operands)} ({size}) holds values of your tensors: mind that before you share it."
 
 
 def _not_finite(origin: Origin) -> tuple[str, list[str]]:

@@ -55,6 +55,8 @@ def oddities_in(value: Any) -> Oddity:
     """Of a tensor or a number. The host reads it, since the device's own ops are what is in doubt."""
     if isinstance(value, float | complex):
         value = torch.tensor(value, dtype=torch.complex128, device="cpu")
+    if isinstance(value, Tensor) and value.is_sparse:
+        value = value.detach().cpu().coalesce().values()
     if not can_be_odd(value):
         return Oddity.NONE
     value = unexpanded(value)

@@ -15,13 +15,13 @@ from torch import Tensor, UntypedStorage
 from dispatchguard._torch.autograd import OVERFLOW_CHECK
 from dispatchguard._torch.dispatch import is_in_backward
 from dispatchguard.diagnosis.causes import Cause, Kind, Oddity, can_be_odd, cause_of, oddities_among, oddities_in
+from dispatchguard.diagnosis.marks import Marks
 from dispatchguard.diagnosis.places import Place, innermost_module
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.names import aten
 from dispatchguard.policy.ops.roles import DATA_MOVERS, TRANSFERS, is_overwritten, is_written
 from dispatchguard.policy.ops.subscripts import is_elementwise
 from dispatchguard.remedies.cpu.fallback import transfer_for
-from dispatchguard.remedies.raw_bytes import is_dense
 from dispatchguard.verification.comparison import outputs_of
 
 _MOST_KEPT = 16
@@ -31,6 +31,7 @@ _CHOICES = re.compile(r"aten\.(arg(min|max)|multinomial|topk|sort|bernoulli_?|ma
 _SAVES_STATE = re.compile(r"(attention|ctc_loss|log_sigmoid)(?!.*backward)")
 _NO_DATA = frozenset({"logsumexp", "log_alpha", "buffer", "ord", "p"})  # in the last two, infinity names a norm
 _TESTS = aten("isnan eq ne lt le gt ge nan_to_num nan_to_num_")
+_TESTS_FOR_INFINITY = aten("isinf isposinf eq ne")
 _DIVISIONS = aten("div div_ rsqrt rsqrt_ reciprocal reciprocal_")
 _PADS = re.compile(r"aten\.(_foreach_)?(add|clamp|clamp_min)_?$")  # with which a small constant keeps zero away
 _HALF_ZERO = 2.0**-25  # float16 rounds this, and anything smaller, to zero
@@ -62,14 +63,15 @@ class Spread:
         self.first_harmless: Origin | None = None
         self.skipped_steps = 0
         self._order = order
-        self._origins: WeakKeyDictionary[UntypedStorage, Origin] = WeakKeyDictionary()
+        self._origins: Marks[tuple[Oddity, Origin]] = Marks()
+        self._tested: Marks[Origin] = Marks()  # booleans and counts that tell of one
         self._unpadded: WeakKeyDictionary[UntypedStorage, bool] = WeakKeyDictionary()  # by an `eps` that was lost
         self._last_skipped = -1
 
     def before(self, call: Call) -> Call:
         """Looks at what the call is about to be fed. Returns it with operands that it will not overwrite."""
         for tensor in _read(call) if self._origins else ():
-            origin = self._origins.get(tensor.untyped_storage())
+            origin = self._origin_of(tensor)
             if origin is not None and (not origin.reached or call.op.packet == OVERFLOW_CHECK):
                 self._feed(call, tensor, origin)
         changed = [t for each, t in call.tensors if is_written(call, each) and not is_overwritten(call, each)]
@@ -77,6 +79,19 @@ class Spread:
             return call
         saved = {id(t): t.clone() if t.is_cpu else transfer_for(call).download(t) for t in filter(can_be_odd, changed)}
         return call.map_tensors(lambda _, tensor: saved.get(id(tensor), tensor)) if saved else call
+
+    def failed(self, call: Call) -> None:
+        """The call has raised an error, as `binary_cross_entropy` does for a NaN."""
+        for tensor in _read(call):
+            if (origin := self._origin_of(tensor)) is not None and Oddity.NAN in oddities_in(tensor):
+                self._reach(origin, f"{call.op.packet}, which raised an error", True)
+
+    def _origin_of(self, tensor: Tensor) -> Origin | None:
+        """Where it has several, the one that wrote the worst of what it holds now."""
+        if len(marks := self._origins.on(tensor)) > 1:
+            held = oddities_in(tensor)
+            marks.sort(key=lambda mark: (-(mark[0] & held).value, mark[1].is_marker, mark[1].order))
+        return marks[0][1] if marks else None
 
     def _feed(self, call: Call, tensor: Tensor, origin: Origin) -> None:
         packet, what = call.op.packet, ""
@@ -109,6 +124,7 @@ class Spread:
             torch.get_device_module(transfer_for(call).device.type).synchronize()
         for position, output in enumerate(outputs[:1] if _SAVES_STATE.search(call.op.packet) else outputs):
             if not isinstance(output, float | complex) and not can_be_odd(output):
+                self._follow_exact(call, output)
                 continue
             origin = None
             if found := oddities_in(output):
@@ -122,17 +138,43 @@ class Spread:
                     self._reach(origin, "a result that the program read")
                 elif isinstance(output, torch.nn.Parameter) and call.op.packet not in DATA_MOVERS:
                     self._reach(origin, "a parameter", True)
+                elif output is call.get("running_var"):
+                    self._reach(origin, "a norm's running statistics")
             if isinstance(output, Tensor):
-                self._remember(call, output, origin)
+                self._remember(call, output, origin and (found, origin))
 
-    def _remember(self, call: Call, output: Tensor, origin: Origin | None) -> None:
-        storage = output.untyped_storage()
-        if origin is not None:
-            self._origins[storage] = origin
-        elif self._origins and output.nbytes == storage.nbytes() and is_dense(output):
-            self._origins.pop(storage, None)
+    def _follow_exact(self, call: Call, output: Any) -> None:
+        """Booleans and integers hold no NaN, but may tell of one, as in `isnan(loss).any()`, or be its bytes."""
+        if not (self._origins or self._tested) or not isinstance(output, Tensor | int):
+            return
+        is_read = not isinstance(output, Tensor) or output.is_cpu
+        read = [tensor for each, tensor in call.tensors if not is_overwritten(call, each)]
+        if call.op.packet in TRANSFERS and read and read[-1].dtype == torch.uint8:  # `torch.save` and `deepcopy`
+            marks = self._origins.on(read[-1])
+            for found, origin in marks:
+                if is_read and found is not Oddity.MINUS_INFINITY:  # a mask may be among a model's buffers
+                    self._reach(origin, "a tensor that the program saved")
+            self._origins.write(output, marks[0] if marks else None)
+        origins = [origin for tensor in read for origin in self._tested.on(tensor)]
+        origins += filter(None, (self._found_by_test(call, tensor) for tensor in read))
+        first = min(origins, key=lambda each: each.order, default=None)
+        if not is_read:
+            self._tested.write(output, first)
+        elif first is not None:
+            self._reach(first, "a test whose outcome the program read")
+
+    def _found_by_test(self, call: Call, tensor: Tensor) -> Origin | None:
+        if call.op.packet not in _TESTS | _TESTS_FOR_INFINITY or not (origin := self._origin_of(tensor)):
+            return None
+        # A model that looks for its own overflow goes on to clamp it.
+        is_alarm = call.op.packet in _TESTS_FOR_INFINITY and origin.cause.kind is Kind.OVERFLOW
+        sought = Oddity.NAN | Oddity.INFINITY if is_alarm and innermost_module() is None else Oddity.NAN
+        return origin if not origin.is_marker and oddities_in(tensor) & sought else None
+
+    def _remember(self, call: Call, output: Tensor, mark: tuple[Oddity, Origin] | None) -> None:
+        self._origins.write(output, mark)
         if output.dtype == torch.float16 and (_loses_constant(call) or self._passes_on_zero(call)):
-            self._unpadded[storage] = True
+            self._unpadded[output.untyped_storage()] = True
 
     def _passes_on_zero(self, call: Call) -> bool:
         """As in `(variance + eps).sqrt()`."""
@@ -149,7 +191,7 @@ class Spread:
         for value, held in inputs:
             if not (oddities := oddities_in(held)):
                 continue
-            origin = self._origins.get(value.untyped_storage()) if isinstance(value, Tensor) else None
+            origin = self._origin_of(value) if isinstance(value, Tensor) else None
             if origin is None:
                 is_constant = not isinstance(value, Tensor) or Oddity.NAN not in oddities
                 cause = Cause(Kind.MEANT if is_constant else Kind.GIVEN)

@@ -105,7 +105,11 @@ class Watch:
             now.count = count = own(call, partial(self.locator.count, call)) or 1
             self.calls += 1
             before = own(call, partial(self.spread.before, call))
-            result = handle()
+            try:
+                result = handle()
+            except Exception:
+                own(call, partial(self.spread.failed, call))
+                raise
             if result is not NotImplemented:
                 place = partial(self.locator.place, call, count)
                 own(call, partial(self.spread.after, call, before or call, result, place))

@@ -45,6 +45,11 @@ def test_a_program_that_leaves_the_device_alone_is_not_called_healthy(tmp_path):
     assert "No op ran on the device" in run_command("diagnose", "--simulate", app).stderr
 
 
+def test_the_answer_outlasts_a_program_that_silences_stderr(tmp_path):
+    (app := tmp_path / "app.py").write_text("import io, sys; sys.stderr = io.StringIO()")
+    assert "Nothing was found" in run_command("diagnose", "--simulate", app).stderr
+
+
 def test_run_takes_verify_all_and_mixed(tmp_path):
     code = "from dispatchguard import settings; print(settings.resolve().verify, settings.resolve().mixed)"
     (app := tmp_path / "app.py").write_text(code)

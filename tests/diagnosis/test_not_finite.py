@@ -1,6 +1,8 @@
 """Which NaN or infinity `diagnose` names, where, and with which verdict."""
 
+import copy
 import gc
+import io
 import threading
 import weakref
 from functools import partial
@@ -65,7 +67,45 @@ def into_nothing_but_indices():
     full(-1).log().argmax().item()
 
 
+def beside_a_mask_in_one_buffer(index):
+    buffer = full(0)
+    buffer[index(2)] = full(-1).log()[0]
+    buffer[index(0)] = -torch.inf
+    buffer[index(2)].sum().item()
+
+
+def after_another_in_the_same_buffer():
+    buffer = full(-1)
+    buffer[:, 0].sqrt_()
+    buffer[:, 1].log_()
+    buffer[:, 0] = 0
+    buffer.sum().item()
+
+
+def refused(program, error):
+    with pytest.raises(error):
+        program(full(-1).log())
+
+
+def into_running_statistics(x):
+    norm = nn.BatchNorm1d(4).to("mps", x.dtype)
+    norm(x)
+    norm.eval()(torch.ones_like(x)).cpu()
+
+
 CASES = {
+    "tested": (lambda: bool(full(-1).log().isnan().any()), ARITHMETIC, "log"),
+    "tested for infinity": (lambda: bool(half(300).square().isfinite().all()), OVERFLOWS, "pow"),
+    "counted": (lambda: (full(-1).log() > 0).sum().item(), ARITHMETIC, "log"),
+    "validated": (partial(refused, lambda x: torch.distributions.Normal(x, 1), ValueError), ARITHMETIC, "log"),
+    "refused": (partial(refused, lambda x: nn.BCELoss()(x, full(1)), RuntimeError), ARITHMETIC, "log"),
+    "saved": (lambda: torch.save(full(-1).log(), io.BytesIO()), ARITHMETIC, "log"),
+    "deep copy": (lambda: (copy.deepcopy(full(-1).log()) + 1).cpu(), ARITHMETIC, "log"),
+    "beside a masked row": (partial(beside_a_mask_in_one_buffer, lambda at: at), ARITHMETIC, "log"),
+    "beside a masked column": (partial(beside_a_mask_in_one_buffer, lambda at: (..., at)), ARITHMETIC, "log"),
+    "overwritten": (after_another_in_the_same_buffer, ARITHMETIC, "log_"),
+    "running statistics": (lambda: into_running_statistics(full(-1).log()), ARITHMETIC, "log"),
+    "running variance": (lambda: into_running_statistics(half(4000).tril()), OVERFLOWS, "batch_norm"),
     "log": (lambda: full(-1).log().cpu(), ARITHMETIC, "log"),
     "in place": (lambda: full(-1).sqrt_().sum().item(), ARITHMETIC, "sqrt_"),
     "out": (lambda: torch.log(full(-1), out=full(torch.nan)).cpu(), ARITHMETIC, "log"),
@@ -100,6 +140,12 @@ def test_the_op_and_the_verdict(diagnose, name):
 
 
 HEALTHY = {
+    "dropped by a test": lambda: (x := full(-1).tril().sqrt())[~x.isnan()].sum().item(),
+    "nanmean": lambda: full(-1).tril().sqrt().nanmean().item(),
+    "missing data, counted": lambda: full(torch.nan).isnan().sum().item(),
+    "masked logits, validated": lambda: torch.distributions.Categorical(logits=full(1).tril().log()).sample().cpu(),
+    "a saved mask": lambda: torch.save(full(-torch.inf), io.BytesIO()),
+    "a saved mask by log": lambda: torch.save(full(1).tril().log(), io.BytesIO()),
     "mask": lambda: full(1).masked_fill(full(1).tril() == 0, -torch.inf).softmax(-1).cpu(),
     "mask from the cpu": lambda: (full(1) + torch.full((4, 4), -torch.inf).triu(1).to("mps")).log_softmax(-1).cpu(),
     "mask by log": lambda: (full(1) + full(1).tril().log()).softmax(-1).cpu(),
