@@ -20,6 +20,7 @@ from dispatchguard.diagnosis.shrinking import MAX_BYTES, Written
 from dispatchguard.diagnosis.spread import Origin
 from dispatchguard.diagnosis.watch import Fault, Watch
 from dispatchguard.policy.ops.call import dtype_name
+from dispatchguard.report.events import FAULTS_FOUND
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 60.0  # seconds between two lines of progress
 _MOST_REASONS, _MOST_OPS = 5, 6
@@ -61,7 +62,7 @@ def _findings(watch: Watch) -> list[Fault | Origin]:
 
 def answer(watch: Watch) -> str:
     if not (findings := _findings(watch)):
-        return "\n".join(["dispatchguard: Nothing was found.", *_coverage(watch), *_harmless(watch)])
+        return "\n".join(["dispatchguard: Nothing was found.", *_mended(watch), *_coverage(watch), *_harmless(watch)])
     first, *later = findings
     headline, lines = _device_is_wrong(first) if isinstance(first, Fault) else _not_finite(first)
     lines = [f"dispatchguard: {headline}", "", *_place(first.place), "", *lines]
@@ -169,6 +170,17 @@ def _not_finite(origin: Origin) -> tuple[str, list[str]]:
         return "The dtype overflows.", [*lines, reason, widen]
     advice = f"The CPU does not give it, or has no such op. Run {subject} on the CPU to see whether it goes away."
     return f"The op that made the {made} was found, but not why.", [*lines, advice]
+
+
+def _mended(watch: Watch) -> Iterator[str]:
+    """A fault that a rule knows never shows, but may be the very one that the user is after."""
+    events = {event.rule: event for report in watch.reports for event in reversed(report.events)}
+    if events:
+        yield "The guard stepped in, though. If the result is right now, these may be why: keep DISPATCHGUARD=1."
+    for event in sorted(events.values(), key=lambda each: each.rule not in FAULTS_FOUND)[:_MOST_REASONS]:
+        yield f"  {event.op}, at {event.location} [{event.rule}]. {event.reason}"
+    if len(events) > _MOST_REASONS:
+        yield f"  and {len(events) - _MOST_REASONS} more rules"
 
 
 def _coverage(watch: Watch) -> Iterator[str]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import CellType, FunctionType, ModuleType
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -27,12 +28,12 @@ def copied_to(device: torch.device, model: nn.Module, arguments: Any, change: Ca
                 memo[key] = nn.Parameter(moved, tensor.requires_grad)
             else:  # no leaf, since the model may write to it
                 memo[key] = moved.requires_grad_().clone() if tensor.requires_grad else moved
-    cells = _detach_closures(held, memo)
+    variables = _detach_functions(held, memo)
     try:
         with torch.no_grad():  # or TorchScript's copies would send their gradients back to the originals
             copies = copy.deepcopy((model, arguments), memo)
-            for cell, value in cells:
-                cell.cell_contents = copy.deepcopy(value, memo)
+            for assign, value in variables:
+                assign(copy.deepcopy(value, memo))
     except (TypeError, RuntimeError, copy.Error) as error:
         raise GuardError(
             f"compare works on copies, and the model or its arguments cannot be copied: {error}"
@@ -64,28 +65,36 @@ def _meant_for_host(arguments: Any) -> list[Tensor]:
     return [each.batch_sizes for each in held if isinstance(each, PackedSequence)]
 
 
-def _detach_closures(held: dict[int, Any], memo: dict[int, Any]) -> list[tuple[CellType, Any]]:
+def _detach_functions(held: dict[int, Any], memo: dict[int, Any]) -> list[tuple[Callable[[Any], None], Any]]:
     """`deepcopy` shares functions, so `lambda x: self.norm(x)` would run the original, and change it.
 
-    Puts a twin of each such function in the memo. Returns its empty cells, each with the original of its contents.
+    Puts a twin of each such function in the memo. Returns a setter for each of its variables, with the original.
     """
-    empty: list[tuple[CellType, Any]] = []
+    variables: list[tuple[Callable[[Any], None], Any]] = []
+
+    def is_copied(value: Any) -> bool:
+        owner = value.__self__ if isinstance(value, MethodType) else value
+        return id(owner) in held and isinstance(owner, nn.Module | Tensor)
 
     def own(cell: CellType) -> CellType:
         with suppress(ValueError):  # it is empty
-            owner = getattr(value := cell.cell_contents, "__self__", value)
-            if isinstance(owner, nn.Module | Tensor) and id(owner) in held:
-                empty.append((cell := CellType(), value))
+            if is_copied(value := cell.cell_contents):
+                variables.append((partial(setattr, cell := CellType(), "cell_contents"), value))
         return cell
 
     for key, function in held.items():
-        if isinstance(function, FunctionType) and function.__closure__:
-            count, cells = len(empty), tuple(map(own, function.__closure__))
-            if len(empty) > count:
-                twin = memo[key] = FunctionType(function.__code__, function.__globals__, closure=cells)
-                twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-                vars(twin).update(vars(function))
-    return empty
+        if not isinstance(function, FunctionType):
+            continue
+        count, scope = len(variables), function.__globals__
+        if names := [name for name in function.__code__.co_names if name in scope and is_copied(scope[name])]:
+            scope = dict(scope)
+            variables += [(partial(scope.__setitem__, name), scope[name]) for name in names]
+        cells = tuple(map(own, function.__closure__ or ()))
+        if len(variables) > count:
+            twin = memo[key] = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+            twin.__kwdefaults__ = function.__kwdefaults__
+            vars(twin).update(vars(function))
+    return variables
 
 
 def _point_at(device: torch.device, model: nn.Module, homes: set[str]) -> None:

@@ -141,13 +141,14 @@ class Spread:
                 elif output is call.get("running_var"):
                     self._reach(origin, "a norm's running statistics")
             if isinstance(output, Tensor):
-                self._remember(call, output, origin and (found, origin))
+                self._remember(call, output, (found, origin) if origin else None)
 
     def _follow_exact(self, call: Call, output: Any) -> None:
         """Booleans and integers hold no NaN, but may tell of one, as in `isnan(loss).any()`, or be its bytes."""
         if not (self._origins or self._tested) or not isinstance(output, Tensor | int):
             return
-        is_read = not isinstance(output, Tensor) or output.is_cpu
+        output = output if isinstance(output, Tensor) else torch.tensor(output, device="cpu")
+        is_read = output.is_cpu
         read = [tensor for each, tensor in call.tensors if not is_overwritten(call, each)]
         if call.op.packet in TRANSFERS and read and read[-1].dtype == torch.uint8:  # `torch.save` and `deepcopy`
             marks = self._origins.on(read[-1])

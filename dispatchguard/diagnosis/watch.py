@@ -26,6 +26,7 @@ from dispatchguard.intercept.state import NO_WORK, thread
 from dispatchguard.policy.decide import involves_device
 from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.roles import Role
+from dispatchguard.report.report import Report
 from dispatchguard.verification.cross_check import computes_nothing, own
 from dispatchguard.verification.examination import Suspicion
 from dispatchguard.verification.keys import Keys
@@ -64,6 +65,7 @@ class Watch:
         self.locator, self.spread = Locator(), Spread(self._order)
         self.faults: dict[str, Fault] = {}
         self.tallies: list[Tally] = []
+        self.reports: list[Report] = []
         self.calls = 0
         self._folder, self._on_call, self._now = folder, on_call, _Now()
         self._is_on = False
@@ -143,6 +145,7 @@ class _WatchedEngine(Engine):
         self._watch = watch
         assert isinstance(self.checker, Verifier)
         watch.join(self.checker)
+        watch.reports += [each for each in self.recorder.reports if each not in watch.reports]
 
     @untraced
     def handle(self, call: Call, interceptor: Interceptor) -> Any:

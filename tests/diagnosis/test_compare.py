@@ -216,6 +216,12 @@ def test_a_closure_runs_the_copy_and_not_the_original():
     assert norm.num_batches_tracked == 0
 
 
+def test_a_function_that_names_the_model_by_a_global():
+    model = around(Skewed(2))
+    model.forward = eval("lambda x: forward(x)", {"forward": model.forward})
+    assert compare(model, sample(4, 8)).first == "1.1"
+
+
 @pytest.mark.parametrize("kind", [str, torch.device])
 @pytest.mark.parametrize("home", ["cpu", "mps"])
 def test_a_model_that_keeps_its_device(home, kind):

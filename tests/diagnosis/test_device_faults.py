@@ -86,3 +86,17 @@ def test_the_earlier_finding_is_the_verdict(diagnose, breaks):
     breaks("gelu")
     answer = diagnose(lambda: (F.gelu(on_device(30)) - 9).log().cpu())
     assert "The device is wrong." in answer and "Later, NaN began in aten.log" in answer
+
+
+def test_a_fault_that_a_rule_mends_is_named(diagnose, tmp_path):
+    rules = tmp_path / "known.toml"
+    rules.write_text('[[rule]]\nid = "known"\nops = ["aten.gelu"]\naction = "cpu"\nreason = "It gives zeros."\n')
+    answer = diagnose(lambda: F.gelu(on_device(3)), rules=[rules])
+    assert "aten.gelu.default, at test_device_faults.py" in answer and "[known]. It gives zeros." in answer
+    assert "stepped in" not in diagnose(lambda: F.gelu(on_device(3)))
+
+
+def test_a_later_fault_warns_of_its_operands_too(diagnose, breaks):
+    breaks("gelu", torch.float32, "wrong")
+    answer = diagnose(lambda: (on_device(30).log().cpu(), F.gelu(on_device(30))))
+    assert "Later, the device was wrong" in answer and "holds values of your tensors" in answer

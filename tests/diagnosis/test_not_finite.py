@@ -205,6 +205,12 @@ def test_a_backward_op_gets_the_forward_line(diagnose, how):
     assert "SqrtBackward" in field(answer, "pass") and field(answer, "call").startswith("number 3 ")
 
 
+def test_a_name_stays_on_its_line(diagnose):
+    model = nn.Sequential()
+    model.add_module("a\nb", nn.Softmax(0))
+    assert field(diagnose(lambda: model(full(-torch.inf)).cpu()), "module") == r"a\nb (Softmax) of Sequential"
+
+
 def test_a_path_begins_at_the_model_whose_method_ran(diagnose):
     answer = diagnose(lambda: (Model().decode(half(300)) * 0).isnan().any().item())
     assert (verdict(answer), field(answer, "module")) == (OVERFLOWS, "blocks.1 (Root) of Model")
