@@ -7,7 +7,7 @@ index, a size or a probability is either drawn from its range or left as the use
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from math import isfinite
 from typing import Any
@@ -165,6 +165,10 @@ def _with_telling_rates(call: Call, is_inconclusive: bool) -> Call:
     return call.replace(**changes)
 
 
+def _reach(tensors: Iterable[Tensor]) -> int:
+    return sum(span(tensor.shape, tensor.stride()) for tensor in tensors)
+
+
 class OwnValues:
     """The calls that stand in for one whose values proved little."""
 
@@ -181,7 +185,9 @@ class OwnValues:
                 continue
             if is_small or weak is None or operand in weak or is_inconclusive:
                 chosen[operand] = tensor
-        self.is_too_large = sum(span(tensor.shape, tensor.stride()) for tensor in chosen.values()) > MAX_WEAK
+        if weak and _reach(chosen.values()) > MAX_WEAK:
+            chosen = {operand: tensor for operand, tensor in chosen.items() if operand in weak} or chosen
+        self.is_too_large = _reach(chosen.values()) > MAX_WEAK
         chosen = {} if self.is_too_large else chosen
         self._chosen = {id(tensor) for tensor in chosen.values()}
         self.is_possible = bool(chosen)

@@ -16,7 +16,7 @@ from dispatchguard.remedies.cpu.transfer import Use, overlapping, use_of
 from dispatchguard.remedies.substitution import run_with_substitutes
 
 _MARGIN = 64  # elements on either side
-# A copy keeps its storage offset, and so wastes that much memory. A larger one keeps its alignment only.
+# A copy keeps its storage offset, and so wastes that much memory. Past this much for one call, its alignment only.
 MAX_OFFSET = 1 << 24
 
 
@@ -48,12 +48,14 @@ def copied(
             by_storage.setdefault(storage_id(tensor), []).append(use_of(call, argument, tensor))
         elif id(tensor) in wanted:
             copies[id(tensor)] = torch.empty_like(tensor)  # such as an `out=` that the op will resize
-    windows = []
+    windows: list[Window] = []
+    spare = MAX_OFFSET
     for uses in (group for each in by_storage.values() for group in overlapping(each)):
         if not any(id(use.tensor) in wanted for use in uses):
             continue
         tensors = {id(use.tensor): use.tensor for use in uses}
-        source, elements, shift = _room_for(uses)
+        source, elements, shift = _room_for(uses, spare)
+        spare -= elements.storage_offset()
         for key, tensor in tensors.items():
             view = elements.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - shift)
             copies[key] = raw_bytes.with_lazy_bits_of(tensor, view)
@@ -63,7 +65,7 @@ def copied(
     return call.map_tensors(lambda _, tensor: copies.get(id(tensor), tensor)), windows
 
 
-def _room_for(uses: list[Use]) -> tuple[Tensor, Tensor, int]:
+def _room_for(uses: list[Use], spare: int) -> tuple[Tensor, Tensor, int]:
     """The elements that the tensors reach, a new run for them, and how much less its storage offset is."""
     first = uses[0].tensor
     if any(use.tensor.dtype != first.dtype for use in uses):
@@ -71,7 +73,7 @@ def _room_for(uses: list[Use]) -> tuple[Tensor, Tensor, int]:
     size = first.element_size()
     start = max(min(use.start for use in uses) // size - _MARGIN, 0)
     stop = min(max(use.stop for use in uses) // size + _MARGIN, first.untyped_storage().nbytes() // size)
-    shift = (start - 4096) // 4096 * 4096 if start > MAX_OFFSET else 0
+    shift = (start - 4096) // 4096 * 4096 if start > max(spare, 4096) else 0
     source = raw_bytes.with_lazy_bits_of(first, first).as_strided((stop - start,), (1,), start)
     room = raw_bytes.allocate((stop - shift,), (1,), first.dtype, first.device)
     return source, room.as_strided((stop - start,), (1,), start - shift), shift

@@ -13,7 +13,10 @@ from support import assert_like_cpu, counts, sample
 from triggers import plant, zeros_if  # noqa: F401 - a fixture
 
 import dispatchguard
-from dispatchguard.verification import budget
+from dispatchguard._torch.operators import find_operator
+from dispatchguard.policy.ops.call import Call
+from dispatchguard.verification import budget, own_values
+from dispatchguard.verification.private_copies import MAX_OFFSET, copied
 
 # ruff: noqa: F811
 
@@ -374,3 +377,31 @@ def test_a_pure_library_op_keeps_the_floats_that_may_be_indices(protect, device,
             torch.ops.boxes.pick(torch.zeros(3, 2).to(device), torch.zeros(2).to(device))
     assert len(seen) > 2
     assert all(rows == [0, 0] for rows in seen)
+
+
+def test_a_slice_of_few_channels_does_not_crash_the_cpu(protect, device):
+    def weight_gradient(device):
+        x, weight = (
+            sample(*shape).to(memory_format=torch.channels_last) for shape in [(2, 256, 32, 48), (512, 256, 1, 1)]
+        )
+        weight = weight.to(device).requires_grad_()
+        return torch.autograd.grad(F.conv2d(x.to(device), weight, stride=2).square().mean(), weight)
+
+    with protect() as guard:
+        assert_like_cpu(weight_gradient, device)
+    assert not faults(guard)
+
+
+def test_members_of_one_large_buffer_are_copied_without_it():
+    members = list(torch.zeros(MAX_OFFSET).as_strided((16, 8), (MAX_OFFSET // 16, 1)))
+    _, windows = copied(Call(find_operator("aten._foreach_neg_"), (members,), {}), lambda *_: True)
+    assert sum(window.elements.untyped_storage().nbytes() for window in windows) < 4 * 1.1 * MAX_OFFSET
+
+
+def test_of_a_very_large_call_only_the_weak_operand_is_replaced(protect, device, next_run, monkeypatch):
+    monkeypatch.setattr(own_values, "MAX_WEAK", 100)
+    for is_first in (True, False):
+        with protect() as guard:
+            torch.add(sample(8, 8).to(device), torch.zeros(8, 8).to(device))
+        assert bool(guard.report.evidence.checks) == is_first
+        next_run()

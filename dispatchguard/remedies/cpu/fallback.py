@@ -17,7 +17,7 @@ from dispatchguard.policy.ops.call import Call
 from dispatchguard.policy.ops.shapes import result_shape, shape_function
 from dispatchguard.remedies import mixed
 from dispatchguard.remedies.cpu import out_forms
-from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS
+from dispatchguard.remedies.cpu.mps_only_ops import MPS_ONLY_CPU_KERNELS, convolution_backward
 from dispatchguard.remedies.cpu.rng import draw_seed, run_seeded, uses_randomness
 from dispatchguard.remedies.cpu.transfer import HostTransfer
 
@@ -36,7 +36,8 @@ def _triangle(call: Call) -> Tensor:
     return out.copy_(call.replace(out=out.new_empty(out.shape)).run())
 
 
-_MENDED_KERNELS = {
+_MENDED_KERNELS: dict[str, Callable[[Call], Any]] = {
+    "aten.convolution_backward.default": lambda call: convolution_backward(*(call[name] for name in call.op.arguments)),
     "aten.linalg_vector_norm.default": _vector_norm,
     "aten.tril.out": _triangle,
     "aten.triu.out": _triangle,

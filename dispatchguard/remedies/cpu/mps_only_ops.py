@@ -101,16 +101,24 @@ def _convolution(call: Call) -> Tensor:
     return as_convolution(call).run()
 
 
+def convolution_backward(grad: Tensor, source: Tensor, weight: Tensor, bias_sizes: Any, stride: Any, *rest: Any) -> Any:
+    """On few channels that lie last, oneDNN's weight gradient of a strided 1x1 convolution writes out of bounds."""
+    tensors = [grad, source, weight]
+    if max(stride) > 1 and weight.shape[2:].numel() == 1:
+        tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    return aten.convolution_backward(*tensors, bias_sizes, stride, *rest)
+
+
 def _convolution_backward(call: Call) -> tuple[Tensor | None, ...]:
     """Metal's op leaves the bias gradient undefined whatever the mask says: its caller sums that."""
     wanted, tensors = call["output_mask"], (call["grad_output"], call["self"], call["weight"])
-    grads = aten.convolution_backward(*tensors, None, *_geometry(call), [*wanted[:2], False])
+    grads = convolution_backward(*tensors, None, *_geometry(call), [*wanted[:2], False])
     return (*grads[:2], None)[: len(wanted)]
 
 
 def _overrideable_convolution_backward(call: Call) -> tuple[Tensor, ...]:
     tensors = call["grad_output"], call["input"], call["weight"]
-    return aten.convolution_backward(*tensors, [tensors[0].shape[1]], *_geometry(call), call["output_mask"])
+    return convolution_backward(*tensors, [tensors[0].shape[1]], *_geometry(call), call["output_mask"])
 
 
 def _run_lstm(call: Call, tensors: list[Tensor], seed: Seed) -> tuple[Tensor, Tensor, Tensor]:
