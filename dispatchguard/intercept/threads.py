@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import cache
+from types import FrameType
 
 from dispatchguard._torch.dispatch import is_in_backward
 
@@ -34,6 +35,7 @@ _HOUSEKEEPING = frozenset(
 )
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MAX_WAIT_SECONDS = 5.0
+_MAX_ENCODING_SECONDS = 0.1
 
 _guarded: set[int] = set()  # the threads that are inside a `guard()`
 _is_serialised = False
@@ -114,14 +116,29 @@ def leave_guard() -> None:
 
 def _wait_for_unhooked_kernels() -> None:
     """The mode lets go of the GIL, so another thread may still be in a kernel that it entered before the hooks came."""
-    deadline = time.monotonic() + _MAX_WAIT_SECONDS
-    for ident, frame in sys._current_frames().items():
-        if ident in _guarded and frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_globals is not globals():
-            position = frame.f_lasti
-            while sys._current_frames().get(ident) is frame and frame.f_lasti == position:
-                if time.monotonic() > deadline:
-                    return
-                time.sleep(0.001)
+    frames = {
+        ident: frame
+        for ident, frame in sys._current_frames().items()
+        if ident in _guarded and frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_globals is not globals()
+    }
+    _wait_for_a_step(frames, _MAX_WAIT_SECONDS)
+
+
+def let_others_move_on() -> None:
+    """A thread inside a kernel looks like one that is blocked, so this waits only as long as encoding a job takes."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    _wait_for_a_step(frames, _MAX_ENCODING_SECONDS)
+
+
+def _wait_for_a_step(frames: dict[int, FrameType], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for ident, frame in frames.items():
+        position = frame.f_lasti
+        while sys._current_frames().get(ident) is frame and frame.f_lasti == position:
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.001)
 
 
 os.register_at_fork(after_in_child=lambda: _guarded.intersection_update({threading.get_ident()}))

@@ -102,6 +102,27 @@ def test_a_warm_line_is_given_another_function(table, device, way):
 
 
 @needs_monitoring
+def test_a_debugger_that_attaches_late_makes_float64(table, device):
+    x, made, monitoring = sample(3, 4, device=device), [], sys.monitoring
+    tool, event = monitoring.DEBUGGER_ID, monitoring.events.PY_RETURN
+
+    def stop(_):
+        pass
+
+    def attach(_):
+        monitoring.use_tool_id(tool, "debugger")
+        monitoring.register_callback(tool, event, lambda *_: made.append(x.sum(0, dtype=torch.float64)))
+        monitoring.set_local_events(tool, stop.__code__, event)
+
+    try:
+        run(table, x, [(stop, ""), (stop, ""), (attach, ""), (stop, "")])
+    finally:
+        monitoring.register_callback(tool, event, None)
+        monitoring.free_tool_id(tool)
+    torch.testing.assert_close(made[0].cpu(), x.cpu().sum(0, dtype=torch.float64))
+
+
+@needs_monitoring
 def test_allocations_and_reductions_lose_their_hooks(table, device):
     x, names = sample(3, 4, device=device), {"aten::empty.memory_format", "aten::empty_strided", "aten::mean.dim"}
     assert names <= set(table.hooked_names())

@@ -48,6 +48,40 @@ def test_two_threads_take_turns(stand_in, starter):
     assert child.returncode == 0, child.stderr
 
 
+# These threads call no op that still has a hook.
+UNANNOUNCED = {
+    "a name bound earlier": """
+        done = _thread.allocate_lock()
+        done.acquire(), start(work, (done.release,)), work(), done.acquire()
+    """,
+    "native code": """
+        libc.pthread_create(ctypes.byref(handle), None, callback, None), work(), libc.pthread_join(handle, None)
+    """,
+}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+@pytest.mark.parametrize("starter", UNANNOUNCED)
+def test_a_thread_that_meets_no_hook_takes_turns(stand_in, starter):
+    child = run_on_device(f"""
+        import _thread, ctypes, textwrap, standin_mps
+        start, libc, handle = _thread.start_new_thread, ctypes.CDLL(None), ctypes.c_ulong()
+        dispatchguard.enable()
+        x = torch.ones(4).to("mps")
+        def work(finish=lambda: None):
+            try:
+                for _ in range(1500):
+                    x.tanh()
+            finally:
+                finish()
+        callback = ctypes.CFUNCTYPE(None)(lambda: work())
+        starter = compile(textwrap.dedent({UNANNOUNCED[starter]!r}), "starter.py", "exec")
+        standin_mps.abort_on_overlap(), work(), work()
+        exec(starter)
+    """)
+    assert (child.returncode, child.stderr) == (0, "")
+
+
 def test_two_threads_abort_without_the_guard(stand_in):
     code = SETTLED.replace("dispatchguard.enable()", "") + "    " + STARTERS["a multiprocessing pool"]
     assert "two threads are encoding" in run_on_device(code).stderr

@@ -7,9 +7,11 @@ so the keywords in the bytecode say which calls can name one.
 
 from __future__ import annotations
 
+import collections
 import opcode
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
@@ -22,6 +24,7 @@ import torch
 
 from dispatchguard._torch.dispatch import never_compiled
 from dispatchguard._torch.operators import OpOverload
+from dispatchguard.intercept import threads
 from dispatchguard.intercept.state import NO_WORK, thread
 from dispatchguard.policy.ops.roles import NEVER_ROUTED
 from dispatchguard.report.location import is_users_file
@@ -40,11 +43,13 @@ _OPAQUE = frozenset({methodcaller, torch.ScriptFunction, torch.ScriptMethod})
 _NAMED = _BUILT_IN | {type}
 _HANDED_ON = _BUILT_IN | _OPAQUE | {partial}
 _NATIVE = _HANDED_ON | {type}
-_DEBUGGING = frozenset({"settrace", "breakpoint"})  # nothing is reported of the code that a debugger's prompt runs
+# Nothing is reported of the code that a tracing tool runs, such as a debugger's prompt.
+_DEBUGGING = frozenset({"settrace", "use_tool_id", "breakpoint"})
 _OPS = f"{OpOverload.__module__}."  # how the module of a function in `torch.ops` begins
 _MAX_SITES = 1 << 16
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_LEFT_ALONE = (_PACKAGE, "<frozen ")
+# A new thread's state makes a Counter, and cannot be asked anything until it has.
+_LEFT_ALONE = (_PACKAGE, "<frozen ", collections.__file__)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -54,6 +59,7 @@ class Ask(Enum):
     NEVER = 0
     NOW = 1
     FOR_GOOD = 2  # it may go on to any number of ops unseen, or hand a dtype to something that will
+    THREAD = 3  # it starts a thread, which needs every hook
 
 
 def is_available() -> bool:
@@ -85,6 +91,10 @@ def _is_torchs(function: Any) -> bool:
     owner = getattr(function, "__objclass__", None) or type(function.__self__)
     is_method = owner is not object and (issubclass(owner, torch.Tensor) or issubclass(torch.Tensor, owner))
     return is_method or str(getattr(function, "__module__", "")).partition(".")[0] == "torch"
+
+
+def _starts_thread(function: Any) -> bool:
+    return getattr(function, "__module__", None) == "_thread" and function.__name__.startswith("start_")
 
 
 def _needs_watching(code: CodeType, function: Any, is_op: bool, is_open: bool) -> bool:
@@ -147,13 +157,13 @@ class CallSites:
 
     @never_compiled
     def _on_line(self, code: CodeType, line: int) -> object:
-        """Calls are reported apart. This is for `a * b`."""
+        """Calls are reported apart. This is for `a * b`, and for the first line of a native thread."""
         file = code.co_filename
         if file.startswith(_LEFT_ALONE) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file):
             return _monitoring.DISABLE
         if thread.own_work() is not NO_WORK:
             return None
-        if not self.is_resting or _has_operator(code, line):
+        if not self.is_resting or not threads.current.is_known or _has_operator(code, line):
             self._on_new()
         return _monitoring.DISABLE
 
@@ -203,6 +213,8 @@ class CallSites:
             return Ask.FOR_GOOD
         if type(function) in _BUILT_IN and function.__name__ in _DEBUGGING:
             return Ask.FOR_GOOD
+        if type(function) in _BUILT_IN and _starts_thread(function) and caller.f_globals is not vars(threading):
+            return Ask.THREAD  # by a name that was bound before the patch
         if not is_op:
             return Ask.NEVER
         name, module = function.__name__, str(getattr(function, "__module__", ""))

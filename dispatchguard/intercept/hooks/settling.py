@@ -6,7 +6,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from dispatchguard._torch.dispatch import NoTorchFunction
+from dispatchguard._torch.dispatch import NoTorchFunction, is_in_backward
 from dispatchguard.intercept import threads
 from dispatchguard.intercept.engine import Engine
 from dispatchguard.intercept.hooks import selection
@@ -47,7 +47,20 @@ class Settling:
             unchecked = self._engine is None or self._engine.checker is None
             self._want(sees_calls=False, **{} if unchecked else {"quiet": frozenset()})
 
+    def note_thread(self) -> None:
+        self.quiet.restart()
+        self._want(has_threads=True, quiet=frozenset(), sees_calls=False)
+
+    def note_unannounced_thread(self) -> None:
+        """On a thread that was started unseen, while another may be inside a kernel that has no hook."""
+        was_resting = self.sites.is_resting
+        self.note_thread()
+        if was_resting:
+            threads.let_others_move_on()
+
     def note_ask(self, ask: Ask) -> None:
+        if ask is Ask.THREAD:
+            return self.note_thread()
         self._is_asked_for_good |= ask is Ask.FOR_GOOD
         self.quiet.note_ask()
         if self.sites.is_resting:
@@ -71,7 +84,11 @@ class Settling:
         return size is not None and (1 << prod(size).bit_length()) - 1 > element_limit(engine.policy)
 
     def _note_new_code(self) -> None:
-        if threads.current.is_known or not threads.is_on_housekeeper():
+        if threads.current.is_known or is_in_backward():
+            self.wake()
+        elif self.sites.is_resting and threads.has_others():
+            self.note_unannounced_thread()  # it counts for good only if it goes on to call an op
+        elif not threads.is_on_housekeeper():
             self.wake()
 
     def _needs_hooks(self, function: str, has_keyword: bool) -> bool:

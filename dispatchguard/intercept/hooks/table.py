@@ -100,8 +100,7 @@ class HookTable:
 
     def note_thread(self) -> None:
         """A second thread is about to run."""
-        self._settling.quiet.restart()
-        self._want(has_threads=True, quiet=frozenset(), sees_calls=False)
+        self._settling.note_thread()
 
     def end_trust(self) -> None:
         self._want(trusts=False)
@@ -221,7 +220,7 @@ class HookTable:
         if not threads.current.is_known:
             threads.meet_current()
             if threads.has_others():
-                self.note_thread()
+                self._settling.note_unannounced_thread()
         if (engine := self.process_engine) is None or not self.demand.trusts or thread.is_in_trial():
             return
         if call.op.packet in ALLOCATIONS or not self.trackers:  # else every op is hooked, and many calls come this way
