@@ -9,6 +9,7 @@ from hypothesis import settings
 
 import dispatchguard
 from dispatchguard import simulator
+from dispatchguard.intercept import threads
 
 os.environ["DISPATCHGUARD_CACHE"] = "off"  # never the user's, even outside a test
 if not (torch.backends.mps.is_available() or torch.cuda.is_available()):  # the simulator would take CUDA's place
@@ -116,6 +117,12 @@ def breaks(ledger):
     yield plant
     for op, dtype in broken:
         ledger.break_op(op, dtype, "")
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """pytest-xdist has a thread of its own, and an earlier test may have left one."""
+    monkeypatch.setattr(threads, "has_others", lambda: False)
 
 
 @pytest.fixture

@@ -40,6 +40,8 @@ class Report:
         self._stopped_after: float | None = None
         self._first_call = 0  # the process's count of intercepted calls when the clock started,
         self._last_call: int | None = None  # and when it stopped
+        self._others_check_seconds = 0.0  # guards with the same options share their checks
+        self._last_check_seconds: float | None = None  # when the clock stopped
         self._saved_overhead = costs.Overhead()
         self._checks: list[Checks] = []  # of the guards that write to this report
         self._saved_evidence: list[Evidence] = []  # of reports that were merged or copied
@@ -60,13 +62,20 @@ class Report:
         """Roughly what the guard itself cost: the ``calls`` that it looked at, and the ``seconds`` that this took."""
         last = costs.calls_so_far() if self._last_call is None else self._last_call
         calls = 0 if self._started is None else last - self._first_call
-        seconds = sum(each.evidence.seconds for each in self._checks)
-        return self._saved_overhead.plus(costs.Overhead.of(calls, seconds))
+        return self._saved_overhead.plus(costs.Overhead.of(calls, self._own_check_seconds()))
+
+    def _all_check_seconds(self) -> float:
+        return sum(each.evidence.seconds for each in self._checks)
+
+    def _own_check_seconds(self) -> float:
+        last = self._all_check_seconds() if self._last_check_seconds is None else self._last_check_seconds
+        return last - self._others_check_seconds if self._checks else 0.0
 
     def add_checks(self, checks: Checks) -> None:
         """For the guard's own use: has ``evidence`` and :meth:`save_rules` draw on these checks too."""
         if checks not in self._checks:
             self._checks.append(checks)
+            self._others_check_seconds += checks.evidence.seconds
 
     @property
     def notes(self) -> list[str]:
@@ -92,12 +101,14 @@ class Report:
         """For the guard's own use: holds ``elapsed`` where it is, as the guard ends."""
         if self._started is not None:
             self._stopped_after, self._last_call = perf_counter() - self._started, costs.calls_so_far()
+            self._last_check_seconds = self._all_check_seconds()
 
     def resume_clock(self) -> None:
         """For the guard's own use: lets ``elapsed`` run again, as the guard is entered again."""
         if self._last_call is not None:
             self._first_call += costs.calls_so_far() - self._last_call  # those of other guards
-        self._stopped_after = self._last_call = None
+        self._others_check_seconds = self._all_check_seconds() - self._own_check_seconds()
+        self._stopped_after = self._last_call = self._last_check_seconds = None
 
     def record(
         self,
@@ -166,6 +177,7 @@ class Report:
             self._events, self._notes, self._stopped_after = {}, {}, None
             self._started = None if self._started is None else perf_counter()
             self._first_call, self._last_call, self._saved_overhead = costs.calls_so_far(), None, costs.Overhead()
+            self._others_check_seconds, self._last_check_seconds = self._all_check_seconds(), None
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as plain data. Saved as JSON, it is what ``dispatchguard report`` reads.
@@ -203,7 +215,7 @@ class Report:
             >>> later = dispatchguard.guard(rules="found.toml")
         """
         if not self._checks:
-            raise GuardError(f"cannot write {path}: rules come from a guard with verify=True, on a device that exists")
+            raise GuardError(f"cannot write {path}: rules come from a guard's checks, on a device that exists")
         self._checks[-1].save_rules(path, self._checks)
 
     def page(self, whole: bool = False) -> layout.Page:
@@ -211,7 +223,7 @@ class Report:
         elapsed = self.elapsed
         notes = self._notes_after(elapsed) + [str(self.evidence)] * bool(self._checks or any(self.evidence))
         if (overhead := self.overhead).calls:
-            notes.append(overhead.text(self.evidence.seconds, elapsed))
+            notes.append(overhead.text(self._own_check_seconds(), elapsed))
         return layout.page_of(self.events, notes, elapsed, whole)
 
     def text(self, whole: bool = False) -> str:

@@ -55,7 +55,7 @@ def copied(
             continue
         tensors = {id(use.tensor): use.tensor for use in uses}
         source, elements, shift = _room_for(uses, spare)
-        spare -= elements.storage_offset()
+        spare -= int(elements.storage_offset())
         for key, tensor in tensors.items():
             view = elements.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - shift)
             copies[key] = raw_bytes.with_lazy_bits_of(tensor, view)

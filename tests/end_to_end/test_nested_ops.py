@@ -88,7 +88,8 @@ def test_the_lstms_gradient_passes_through_its_own_dropout():
             torch.mps.manual_seed(1)
             return lstm(x)[0].sum()
 
-        (grad,) = torch.autograd.grad(loss(x.requires_grad_()), x)
+        with torch.autograd.set_multithreading_enabled(False):  # its thread can abort a Python that is exiting
+            (grad,) = torch.autograd.grad(loss(x.requires_grad_()), x)
         print([(grad * step).sum().item(), (loss(x + step / 20) - loss(x - step / 20)).item() * 10])
     """
     derivative, difference = json.loads(on_standin("-c", textwrap.dedent(source)))

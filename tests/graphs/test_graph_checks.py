@@ -169,10 +169,10 @@ def test_shader_that_does_not_compile(protect, device, is_lazy):
 
 
 def test_mistake_of_the_program_is_raised_and_condemns_nothing(device):
-    compiled = Generator()(lambda x: torch.linalg.cholesky(x))
+    compiled = Generator()(lambda x: torch.cholesky_inverse(x))
     with dispatchguard.guard() as guard:
-        with pytest.raises(RuntimeError, match="positive-definite"):
-            compiled(-torch.eye(3, device=device))
+        with pytest.raises(RuntimeError, match="singular"):
+            compiled(torch.zeros(3, 3, device=device))
         close(compiled(torch.eye(3, device=device)), torch.eye(3))
     assert not faults(guard)
 

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from itertools import count
+from itertools import count, islice
 
 import pytest
 import torch
@@ -87,13 +87,18 @@ def test_inside_a_remedy(protect, device, rule_file, remedy):
     with protect(rules=[rule_file('ops = ["cumsum_"]', *REMEDIES[remedy])], verify=False) as active:
         start.to(device).cumsum_(1)
         before = state()
-        for moment in count(0, 23):
+
+        def is_interrupted(moment):
             x = start.to(device)
-            if not interrupted_at(moment, lambda: x.cumsum_(1)):  # noqa: B023 - it is called at once
-                break
+            if not interrupted_at(moment, lambda: x.cumsum_(1)):
+                assert x.tolist() == allowed["done"]
+                return False
             assert state() == before, moment
             outcomes.add(next((name for name, value in allowed.items() if value == x.tolist()), moment))
-        assert x.tolist() == allowed["done"]
+            return True
+
+        end = next(moment for moment in count(0, 23) if not is_interrupted(moment))
+        assert len([*islice(filter(is_interrupted, range(end, 0, -1)), 8)]) == 8  # only the last few follow the write
     assert outcomes == {"done", "undone"}
     assert counts(active, remedy)["cumsum_"]
 

@@ -205,6 +205,7 @@ def test_unified_memory_needs_no_copies(routing, device, ledger):
     assert torch.equal(result.cpu(), sample(512, 512) + 1 + 1)
 
 
+@pytest.mark.skipif(not hasattr(torch.mps, "_host_alias_storage"), reason="this torch shares no memory")
 @pytest.mark.filterwarnings("error")
 def test_a_repeated_call_may_meet_a_private_buffer(protect, stand_in, device, monkeypatch):
     def compute(device):

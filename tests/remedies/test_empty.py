@@ -47,6 +47,7 @@ EMPTY_RESULTS = {
 CASES = EMPTY_OPERANDS | EMPTY_RESULTS
 
 
+@pytest.mark.usefixtures("one_thread")  # beside another, a wait is a job
 @pytest.mark.parametrize("name", CASES)
 def test_gives_the_cpus_answer_and_dispatches_no_job(protect, device, ledger, name):
     with protect(strict=True) as guard:

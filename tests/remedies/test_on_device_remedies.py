@@ -174,7 +174,7 @@ def test_a_quantised_model_on_a_device_that_refuses_bfloat16(ledger):
         except TypeError:
             print("refused")
         with dispatchguard.guard(rules=["mps-no-bfloat16"], strict=True):
-            decode(*model)
+            decode(*model), decode(*model)  # the checks copy too
             before = standin_mps.copied_bytes()
             result = decode(*model)
             print(standin_mps.copied_bytes() - before, result.tolist() == decode(*host).tolist())

@@ -33,3 +33,16 @@ def test_the_checks_are_part_of_it(protect, device):
     with protect(verify=True) as guard:
         sample(3, 3, device=device).cumsum(0)
     assert guard.report.overhead.seconds > guard.report.evidence.seconds > 0
+
+
+def test_another_guards_checks_are_no_part_of_it(protect, device):
+    matrix = sample(3, 3, device=device)
+    with protect() as first:
+        matrix.mm(matrix)
+    before = first.report.overhead
+    with protect():
+        matrix.cumsum(0)
+    with protect() as third:
+        matrix.mm(matrix)
+    assert first.report.overhead == before
+    assert third.report._own_check_seconds() == 0

@@ -21,7 +21,7 @@ def diagnose(folder: str, *arguments: str) -> Callable[[], str]:
     print_answer, *given = at_exit.register.call_args.args
 
     def answer() -> str:
-        with redirect_stderr(text := io.StringIO()):
+        with mock.patch("sys.__stderr__", text := io.StringIO()):
             print_answer(*given)
         return text.getvalue().strip()
 

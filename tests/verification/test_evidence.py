@@ -203,6 +203,7 @@ def test_a_fault_is_mended_by_torchs_decomposition_where_that_is_right(protect, 
     assert counts(guard, "decompose") == {"hardswish": 1}
 
 
+@pytest.mark.usefixtures("one_thread")  # another could have changed the operand
 def test_one_odd_result_is_mended_and_not_kept(protect, device, plant, next_run):
     calls = itertools.count()
     plant("cumsum", zeros_if(lambda x, *_: torch.equal(x.cpu(), sample(9)) and next(calls) == 0))
