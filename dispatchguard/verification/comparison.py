@@ -68,6 +68,8 @@ def cpu_outputs(call: Call, seed: int = 0, earlier: dict[int, tuple[Tensor, bool
 
     if _is_widened(call):
         call = tolerances.at_least(torch.float32, call)
+    if "native_group_norm" in call.op.packet and not call.op.written:  # the CPU's kernel refuses a slice with gaps
+        call = call.map_tensors(lambda _, tensor: tensor.contiguous())
     is_empty = any(tensor.numel() == 0 for tensor in call.operands[:2])
     kernel: Any = (is_empty and CPU_EMPTY_FIXES.get(call.op.name)) or cpu_kernel(call.op)
     scratch = call.map_tensors(scratch_for)

@@ -406,3 +406,9 @@ def test_of_a_very_large_call_only_the_weak_operand_is_replaced(protect, device,
             torch.add(sample(8, 8).to(device), torch.zeros(8, 8).to(device))
         assert bool(guard.report.evidence.checks) == is_first
         next_run()
+
+
+def test_a_large_group_norm_is_compared_by_slices(protect, device):
+    with protect() as guard:
+        assert_like_cpu(lambda d: F.group_norm(sample(2, 64, 16, 16, 16, device=d), 4), device)
+    assert guard.report.evidence.compared and not guard.report.evidence.uncompared
