@@ -150,7 +150,15 @@ class CrossCheck:
             return Trial(self.call, obstacle=FAILED)
         trial, surroundings = Trial(prepared[0]), prepared[1]
         trial.result = kernel(trial.ran)
-        if trial.result is not NotImplemented and not own(self.call, partial(self._compare, trial, surroundings)):
+
+        def compare() -> bool:
+            try:
+                return self._compare(trial, surroundings)
+            except NotImplementedError:  # such as `histc` of integers; another try would end alike
+                trial.obstacle = "the CPU has no kernel for it"
+                raise
+
+        if trial.result is not NotImplemented and not own(self.call, compare):
             trial.obstacle = trial.obstacle or FAILED
         return trial
 

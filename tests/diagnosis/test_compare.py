@@ -136,6 +136,7 @@ def test_tied_weights_plain_tensors_and_inference_mode():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model_gets_no_gradients_of_its_own():
     model = torch.jit.script(around())
     assert compare(model, sample(6, 8), gradients=True)[""].gradient < 1e-5

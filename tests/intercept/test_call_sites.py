@@ -93,7 +93,7 @@ def test_a_warm_line_turns_to_float64(table, device, way, mode):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("way", ["partial", "TorchScript"])
+@pytest.mark.parametrize("way", ["partial", *["TorchScript"] * hasattr(torch.jit, "script")])
 def test_a_warm_line_is_given_another_function(table, device, way):
     x = sample(3, 4, device=device)
     last = partial(torch.zeros_like if way == "partial" else torch.jit.script(scripted), dtype=torch.float64)

@@ -412,3 +412,12 @@ def test_a_large_group_norm_is_compared_by_slices(protect, device):
     with protect() as guard:
         assert_like_cpu(lambda d: F.group_norm(sample(2, 64, 16, 16, 16, device=d), 4), device)
     assert guard.report.evidence.compared and not guard.report.evidence.uncompared
+
+
+def test_a_dtype_that_the_cpu_lacks_is_tried_in_one_run_only(protect, device, plant, next_run):
+    plant("histc", lambda healthy, x, *args, **options: healthy(x.float(), *args, **options))
+    for is_first in (True, False):
+        with protect() as guard:
+            torch.histc(torch.arange(8, dtype=torch.int32).to(device), 4, 0, 7)
+        assert bool(guard.report.evidence.checks) == is_first
+        next_run()
