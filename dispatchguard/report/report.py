@@ -215,7 +215,9 @@ class Report:
             >>> later = dispatchguard.guard(rules="found.toml")
         """
         if not self._checks:
-            raise GuardError(f"cannot write {path}: rules come from a guard's checks, on a device that exists")
+            raise GuardError(
+                f"cannot write {path}: rules come from a guard on a device that exists, without verify=False"
+            )
         self._checks[-1].save_rules(path, self._checks)
 
     def page(self, whole: bool = False) -> layout.Page:

@@ -199,7 +199,7 @@ def test_saved_rules_mend_the_faults_without_verify(protect, device, breaks, tmp
 
 
 def test_saving_rules_needs_verify(device, tmp_path):
-    with pytest.raises(GuardError, match="verify=True"):
+    with pytest.raises(GuardError, match="verify=False"):
         dispatchguard.guard(verify=False).report.save_rules(tmp_path / "found.toml")
     assert list(tmp_path.iterdir()) == []
 
@@ -220,6 +220,6 @@ def test_report_without_verify_does_not_replace_a_rule_file(tmp_path):
     done = run_on_device(
         "torch.ones(1, device='mps')", DISPATCHGUARD="1", DISPATCHGUARD_VERIFY="0", DISPATCHGUARD_REPORT=path
     )
-    assert "verify=True" in done.stderr
+    assert "verify=False" in done.stderr
     assert "Traceback" not in done.stderr
     assert path.read_text() == "mine"
