@@ -32,6 +32,9 @@ _TELLING_DRAWS = 256
 def outputs_of(call: Call, result: Any) -> list[Any]:
     """The results, then whatever else the op wrote."""
     results = list(result) if isinstance(result, tuple) else [result] * bool(call.op.result_count)
+    if len(outs := [tensor for argument, tensor in call.tensors if argument.is_out]) == len(results):
+        # The caller gets its `out=` tensors back, whatever the kernel returns.
+        results = [out if value is None else value for out, value in zip(outs, results, strict=True)]
     if wanted := call.get("output_mask") or call.get("grad_input_mask"):
         results = [value if is_wanted else None for value, is_wanted in zip(results, wanted, strict=False)]
     for argument, tensor in call.tensors:

@@ -421,3 +421,13 @@ def test_a_dtype_that_the_cpu_lacks_is_tried_in_one_run_only(protect, device, pl
             torch.histc(torch.arange(8, dtype=torch.int32).to(device), 4, 0, 7)
         assert bool(guard.report.evidence.checks) == is_first
         next_run()
+
+
+def test_an_out_form_is_judged_by_what_it_writes(protect, device):
+    def solve(device):
+        factors = [each.to(device) for each in torch.linalg.lu_factor(sample(5, 5))]
+        return torch.linalg.lu_solve(*factors, sample(5, 1, device=device), out=torch.empty(5, 1, device=device))
+
+    with protect() as guard:
+        assert_like_cpu(solve, device)
+    assert not faults(guard)
