@@ -107,6 +107,7 @@ def test_a_fork_while_another_thread_holds_the_guards_locks():
     child = run_on_device("""
         import os, signal, threading
         stop = threading.Event()
+        dispatchguard.enable()  # a fork during another thread's import hangs in Python's own lock
 
         def churn():
             while not stop.wait(0.001):
