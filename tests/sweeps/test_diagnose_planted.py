@@ -46,7 +46,7 @@ def trial(scratch, model, op, kind, seed):
     import dispatchguard
     from dispatchguard.diagnosis import answer
 
-    answer.tell = lambda text: text.startswith("\n") and print(text, file=sys.stderr)  # no progress
+    answer.tell = lambda text: text.startswith("\n") and print(text, file=sys.__stderr__)  # no progress
     with harness.guarded("hooks", verify=False):
         bound = faulty_training.bound_for(model, op, kind, seed)
     fault = faulty_training.planted = faulty_training.Fault(op, kind, seed, bound)
